@@ -1,0 +1,55 @@
+"""Gradient clipping."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from symoptax import _arguments, _trees
+from symoptax._arguments import AxisName, Scalar
+from symoptax._guard import guarded
+
+Scope = Literal["global", "leaf"]
+SCOPES = ("global", "leaf")
+
+
+@functools.partial(jax.jit, static_argnames="axis_name")
+def _clip(grads: optax.Updates, max_norm: Scalar, axis_name: AxisName) -> optax.Updates:
+    scale, squared = _trees.scaled_squared_norm(grads, axis_name)
+    active = squared > jnp.square(max_norm * scale)
+    # Selecting before the root and the quotient keeps derivatives finite at 0 and at infinity.
+    shrink = jnp.where(active, max_norm, 1) * jax.lax.rsqrt(jnp.where(active, squared, 1))
+    # One factor after the other, since their product could underflow.
+    return _trees.scale(shrink, _trees.scale(jnp.where(active, scale, 1), grads))
+
+
+def clip_by_norm(
+    max_norm: jax.typing.ArrayLike, *, scope: Scope = "global", axis_name: AxisName = None
+) -> optax.GradientTransformationExtraArgs:
+    """Scales the gradient down to a norm of at most `max_norm`.
+
+    Unlike `optax.clip_by_global_norm`, it sums in at least float32, is right where the sum of
+    squares overflows, and has a finite derivative everywhere. An infinite gradient becomes NaN,
+    so that the failure shows.
+
+    Args:
+        max_norm: The largest norm let through.
+        scope: `"global"` for one norm over the whole tree, `"leaf"` for one per array.
+        axis_name: The `shard_map` axes that the gradient is split over, if any. Replicated leaves
+            count once, unless `check_vma=False` hides which they are.
+
+    Examples:
+        >>> import jax.numpy as jnp, symoptax
+        >>> clip = symoptax.clip_by_norm(5.0)
+        >>> grads = jnp.array([300, 400], jnp.float16)
+        >>> print(clip.update(grads, clip.init(grads))[0])
+        [3. 4.]
+    """
+    limit = _arguments.number("max_norm", max_norm, infinite=True)
+    _arguments.one_of("scope", scope, SCOPES)
+    clip = functools.partial(_clip, max_norm=limit, axis_name=axis_name)
+    if scope == "leaf":
+        clip = functools.partial(jax.tree.map, clip)
+    return guarded(optax.stateless(lambda grads, _: clip(grads)))

@@ -1,0 +1,59 @@
+"""What a kinetic energy is, and those that need no state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from symoptax import _arguments, _trees
+from symoptax._arguments import AxisName, Scalar
+from symoptax._trees import Tree
+
+
+class Kinetic(NamedTuple):
+    """An even function K of the momentum, which may have a mass that it learns.
+
+    Leaves that do not train are None in every tree that these functions get.
+
+    Attributes:
+        value: `(momentum, mass) -> K`.
+        velocity: `(momentum, mass) -> ∇K`, a tree like the momentum.
+        init: `params -> mass`. The mass is any pytree, and is kept in the optimizer's state.
+        adapt: `(mass, grads, count) -> mass`, called at the start of every step.
+    """
+
+    value: Callable[[Tree, Any], jax.Array]
+    velocity: Callable[[Tree, Any], Tree]
+    init: Callable[[Tree], Any] = lambda params: None
+    adapt: Callable[[Any, Tree, jax.Array], Any] = lambda mass, grads, count: mass
+
+
+def newtonian() -> Kinetic:
+    """K = ‖p‖²/2, whose velocity is the momentum itself."""
+    return Kinetic(lambda p, _: _trees.inner(p, p) / 2, lambda p, _: p)
+
+
+@functools.partial(jax.jit, static_argnames="axis_name")
+def _relativistic(momentum: Tree, delta: Scalar, axis_name: AxisName) -> tuple[jax.Array, Tree]:
+    scale, squared = _trees.scaled_squared_norm(momentum, axis_name)
+    lorentz = jnp.sqrt(scale**2 + delta * squared)
+    velocity = _trees.scale(1 / lorentz, _trees.scale(scale, momentum))
+    return squared / (scale + lorentz) / scale, velocity
+
+
+def relativistic(delta: jax.typing.ArrayLike = 1.0, *, axis_name: AxisName = None) -> Kinetic:
+    """K = (√(1 + δ‖p‖²) - 1)/δ, whose velocity has a norm below 1/√δ.
+
+    It bounds the step as a clip does, but the step stays exactly conformal symplectic.
+
+    Args:
+        delta: The inverse square of the speed limit. Zero gives the Newtonian energy.
+        axis_name: The `shard_map` axes that the parameters are split over, if any.
+    """
+    curvature = _arguments.number("delta", delta)
+    return Kinetic(
+        lambda p, _: _relativistic(p, curvature, axis_name)[0],
+        lambda p, _: _relativistic(p, curvature, axis_name)[1],
+    )

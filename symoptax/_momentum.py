@@ -1,0 +1,152 @@
+"""Turns a word in the flows into an Optax transformation that keeps a momentum."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from symoptax import _arguments, _flows, _trees
+from symoptax._arguments import AxisName
+from symoptax._guard import check_gradients, guarded
+from symoptax._kinetic import Kinetic, newtonian
+from symoptax._trees import Tree
+
+NEWTONIAN = newtonian()
+
+
+class MomentumState(NamedTuple):
+    """The state of every symplectic method.
+
+    Attributes:
+        count: The number of steps taken.
+        momentum: A tree like the parameters, with the gradient's sign.
+        mass: The kinetic energy's own state, or None.
+        unfinished: For ESGD, the ε and β of the step whose closing kick awaits the next gradient.
+    """
+
+    count: jax.Array
+    momentum: Tree
+    mass: Any
+    unfinished: jax.Array | None
+
+
+class Probe(NamedTuple):
+    """Stands in for a `MomentumState` to record how a step starts, with the mass held fixed.
+
+    Only the transformation knows its schedules and kinetic energy. Travelling in the state, a
+    probe reaches it through any Optax wrapper, and costs ordinary steps nothing.
+    """
+
+    state: MomentumState
+    momentum: Tree
+    kinetic_energy: jax.Array
+    step_size: jax.Array
+    decay: jax.Array
+
+
+def nothing_unfinished(momentum: Tree) -> jax.Array:
+    """The ε and β of a closing kick that does nothing."""
+    return jnp.array([0, 1], _trees.real_dtype(momentum))
+
+
+def integrator(
+    word: _flows.Word,
+    step_size: optax.Schedule,
+    decay: optax.Schedule,
+    *,
+    closing: _flows.Word | None = None,
+    kinetic: Kinetic = NEWTONIAN,
+    restart: bool = False,
+    axis_name: AxisName = None,
+    momentum_dtype: jax.typing.DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Applies `word` at each step, after the `closing` of the step before; emits minus the move."""
+    stored_dtype = _arguments.floating_dtype("momentum_dtype", momentum_dtype)
+
+    def at_rest(param: jax.Array) -> jax.Array:
+        wide = stored_dtype is None or jnp.iscomplexobj(param)
+        return jnp.zeros_like(param, _trees.wide_dtype(param) if wide else stored_dtype)
+
+    def init(params: optax.Params) -> MomentumState:
+        momentum = jax.tree.map(at_rest, params)
+        unfinished = nothing_unfinished(momentum) if closing else None
+        return MomentumState(jnp.zeros((), jnp.int32), momentum, kinetic.init(params), unfinished)
+
+    def update(
+        grads: optax.Updates, given: MomentumState | Probe, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, MomentumState | Probe]:
+        state = given.state if isinstance(given, Probe) else given
+        check_gradients(grads, state.momentum)
+        size, beta = step_size(state.count), decay(state.count)
+        mass, unfinished = state.mass, state.unfinished
+        if not isinstance(given, Probe):
+            mass = kinetic.adapt(mass, grads, state.count)
+
+        momentum = _trees.restrict(state.momentum, grads)
+        start = _flows.Particle(momentum, grads, lambda p: kinetic.velocity(p, mass))
+        if closing and unfinished is not None:
+            start = closing(start, unfinished[0], unfinished[1])
+            unfinished = jnp.array([size, beta], unfinished.dtype)
+        particle = start
+        if restart:
+            uphill = _trees.inner(grads, start.velocity(start.momentum), axis_name) < 0
+            particle = start.damp(jnp.where(uphill, 0.0, 1.0))
+        particle = word(particle, size, beta)
+
+        momentum = _trees.overlay(particle.momentum, state.momentum)
+        after = MomentumState(optax.safe_increment(state.count), momentum, mass, unfinished)
+        if not isinstance(given, Probe):
+            return particle.displacement, after
+        readings = map(jnp.asarray, (kinetic.value(start.momentum, mass), size, beta))
+        return particle.displacement, _trees.overlay(Probe(after, start.momentum, *readings), given)
+
+    return guarded(optax.GradientTransformation(init, update))
+
+
+def symplectic_momentum(
+    kick: optax.ScalarOrSchedule,
+    decay: optax.ScalarOrSchedule,
+    *,
+    kinetic: Kinetic = NEWTONIAN,
+    nesterov: bool = False,
+    restart: bool = False,
+    momentum_dtype: jax.typing.DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Does `m ← decay·m + kick·g` and emits the velocity `∇K(m)`.
+
+    Like `optax.trace` it keeps the gradient's sign, so follow it with
+    `optax.scale_by_learning_rate`. That step multiplies the symplectic form by exactly `decay`.
+
+    Args:
+        kick: The weight of the gradient, a number or a schedule.
+        decay: The share of the momentum that is kept, in [0, 1], a number or a schedule.
+        kinetic: The kinetic energy K, from `symoptax.kinetic` or your own.
+        nesterov: Whether to look ahead, and emit `∇K(decay·m + kick·g)` at the new m.
+        restart: Whether to drop the momentum before any step that it would carry uphill.
+        momentum_dtype: The dtype that m is stored in. By default, at least float32.
+
+    Examples:
+        Heavy ball with a speed limit:
+
+        >>> import optax, symoptax
+        >>> optimizer = optax.chain(
+        ...     symoptax.symplectic_momentum(1.0, 0.9, kinetic=symoptax.kinetic.relativistic()),
+        ...     optax.scale_by_learning_rate(0.1),
+        ... )
+        >>> print(f"{optimizer.update(1e6, optimizer.init(0.0))[0]:.3f}")
+        -0.100
+    """
+    if not isinstance(kinetic, Kinetic):
+        raise TypeError(
+            f"`kinetic` must be a `symoptax.kinetic.Kinetic`, but is {kinetic!r}. "
+            "Call the function that makes it, as in `kinetic=relativistic()`."
+        )
+    return integrator(
+        _flows.look_ahead if nesterov else _flows.euler,
+        _arguments.schedule("kick", kick),
+        _arguments.schedule("decay", decay, 1),
+        kinetic=kinetic,
+        restart=restart,
+        momentum_dtype=momentum_dtype,
+    )

@@ -1,0 +1,30 @@
+"""Schedules for step sizes and friction."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from symoptax import _arguments
+from symoptax._arguments import Scalar
+
+
+def step_number(count: jax.typing.ArrayLike) -> jax.Array:
+    """The papers' t, which starts at 1. It is a float, so the largest count cannot wrap."""
+    return jnp.asarray(count, float) + 1
+
+
+def sqrt_decay(init_value: jax.typing.ArrayLike) -> optax.Schedule:
+    """The schedule `init_value / sqrt(count + 1)`.
+
+    Examples:
+        >>> import symoptax
+        >>> print(symoptax.sqrt_decay(1.0)(3))
+        0.5
+    """
+    value = _arguments.number("init_value", init_value)
+    return lambda count: value / jnp.sqrt(step_number(count))
+
+
+def friction(alpha: Scalar, step_size: optax.Schedule) -> optax.Schedule:
+    """The momentum decay 1 - αη that goes with a step size η, kept within [0, 1]."""
+    return lambda count: jnp.clip(1 - alpha * step_size(count), 0, 1)

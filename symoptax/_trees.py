@@ -1,0 +1,151 @@
+"""Pytree arithmetic that keeps dtypes, survives overflow and works on any mesh."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from symoptax._arguments import AxisName, Scalar
+
+Tree = Any
+Node = TypeVar("Node")
+
+
+def is_none(node: Any) -> bool:
+    """An `is_leaf` that stops at the None which marks a leaf that does not train."""
+    return node is None
+
+
+def can_train(leaf: Any) -> bool:
+    """Whether a leaf is a floating or complex number or array."""
+    if isinstance(leaf, float | complex):
+        return True
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def trainable(tree: Tree) -> Tree:
+    """The leaves that can train, as arrays, with None in place of the rest."""
+    return jax.tree.map(lambda x: as_array(x) if can_train(x) else None, tree)
+
+
+def as_array(leaf: Any) -> jax.Array:
+    """`jnp.asarray`, without its cost on what is an array already."""
+    return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+
+
+def restrict(tree: Tree, support: Tree) -> Tree:
+    """`tree` with None wherever `support` has None."""
+    return jax.tree.map(lambda s, x: None if s is None else x, support, tree, is_leaf=is_none)
+
+
+def overlay(part: Tree, whole: Tree) -> Tree:
+    """`whole` with the leaves that `part` has put in, at the dtypes of those they replace."""
+    return jax.tree.map(
+        lambda new, old: old if new is None else cast(new, jnp.result_type(old)),
+        part,
+        whole,
+        is_leaf=is_none,
+    )
+
+
+def cast(leaf: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """A strongly typed array of the dtype."""
+    return leaf if leaf.dtype == dtype and not leaf.weak_type else leaf.astype(dtype)
+
+
+def wide_dtype(leaf: jax.Array) -> np.dtype:
+    """The dtype to compute in: the leaf's, but at least float32."""
+    return leaf.dtype if leaf.dtype.itemsize >= 4 else np.dtype(np.float32)
+
+
+def widen(tree: Tree) -> Tree:
+    """The tree in at least float32."""
+    return jax.tree.map(lambda x: cast(x, wide_dtype(x)), tree)
+
+
+def real_dtype(tree: Tree) -> np.dtype:
+    """The dtype of a scalar that sums up the tree."""
+    return np.result_type(
+        np.float32, *{jnp.finfo(wide_dtype(x)).dtype for x in jax.tree.leaves(tree)}
+    )
+
+
+@jax.jit
+def scale(factor: Scalar, tree: Tree) -> Tree:
+    """The product in each leaf's wide dtype, whatever the factor's."""
+    factor_as = functools.cache(lambda dtype: jnp.asarray(factor, dtype))
+    return jax.tree.map(lambda x: factor_as(x.dtype) * x, widen(tree))
+
+
+@jax.jit
+def add_scaled(base: Tree, factor: Scalar, tree: Tree) -> Tree:
+    """`base + factor·tree`, in at least float32."""
+    return jax.tree.map(jnp.add, base, scale(factor, tree))
+
+
+@jax.jit  # Traced once per shape, which shortens compilation for trees of many leaves.
+def _dot(x: jax.Array, y: jax.Array) -> jax.Array:
+    x, y = cast(x, wide_dtype(x)), cast(y, wide_dtype(x))
+    # Not `jnp.vdot`, which flattens, and so fails on an Explicit mesh.
+    return jnp.sum((x.conj() * y).real if jnp.iscomplexobj(x) else x * y)
+
+
+def _sum_over_shards(value: jax.Array, axis_name: AxisName) -> jax.Array:
+    def varying(x: jax.Array) -> frozenset[str]:
+        return jax.typeof(x).mat.varying
+
+    names = (axis_name,) if isinstance(axis_name, str) else axis_name or ()
+    # A replicated leaf counts once, where JAX tracks replication: `axis_index` then varies.
+    split = [n for n in names if n in varying(value) or n not in varying(jax.lax.axis_index(n))]
+    return jax.lax.psum(value, tuple(split)) if split else value
+
+
+@functools.partial(jax.jit, static_argnames="axis_name")
+def inner(x: Tree, y: Tree, axis_name: AxisName = None) -> jax.Array:
+    """The real inner product, accumulated in at least float32."""
+    dtype = real_dtype(x)
+    dots = jax.tree.leaves(jax.tree.map(_dot, x, y))
+    return sum((cast(_sum_over_shards(d, axis_name), dtype) for d in dots), jnp.zeros((), dtype))
+
+
+def scaled_squared_norm(tree: Tree, axis_name: AxisName = None) -> tuple[jax.Array, jax.Array]:
+    """Returns s and ‖s·tree‖², where s is 1 unless the plain sum of squares overflows."""
+    plain = inner(tree, tree, axis_name)
+    # A fixed power of two fits any finite input, and needs no pass to find the largest entry.
+    narrowest = min((jnp.finfo(wide_dtype(x)).maxexp for x in jax.tree.leaves(tree)), default=128)
+    small = 2.0 ** (-narrowest * 5 // 8)
+
+    def rescaled() -> tuple[jax.Array, jax.Array]:
+        # The barrier stops XLA from sharing, and so storing, one broadcast per shape.
+        scaled = jax.tree.map(lambda x: scale(*jax.lax.optimization_barrier((small, x))), tree)
+        return jnp.full_like(plain, small), inner(scaled, scaled, axis_name)
+
+    return jax.lax.cond(jnp.isinf(plain), rescaled, lambda: (jnp.ones_like(plain), plain))
+
+
+def value_and_descent_gradient(
+    function: Callable[[Tree], jax.Array], params: Tree
+) -> tuple[jax.Array, Tree]:
+    """The value and the gradient as Optax wants it: conjugated, and None where nothing trains."""
+    value, grads = jax.value_and_grad(lambda part: function(overlay(part, params)))(
+        trainable(params)
+    )
+    return value, jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
+
+
+def find(kind: type[Node], state: Tree) -> list[Node]:
+    """Every node of a type, at any depth."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def replace(kind: type[Node], change: Callable[[Node], Any], state: Tree) -> Tree:
+    """The state with every node of a type changed."""
+    return jax.tree.map(
+        lambda node: change(node) if isinstance(node, kind) else node,
+        state,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
