@@ -1,0 +1,1 @@
+"""Models, data and experiments shared by the demo, benchmarks and notebooks."""

@@ -1,0 +1,94 @@
+"""Data sets: generated, shipped with scikit-learn, or downloaded and hash-checked."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pooch
+import scipy.io
+from sklearn import datasets
+
+Examples = tuple[np.ndarray, np.ndarray]
+
+_CACHE = Path(pooch.os_cache("symoptax"))
+_LIBSVM = "konstmish/opt_methods/8a3ae3ab666d916abaa5a61132fb60bb2a059088/optmethods/datasets"
+_SOURCES = {
+    "tinyshakespeare.txt": (
+        "karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt",
+        "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
+    ),
+    "burgers_shock.mat": (
+        "maziarraissi/PINNs/932f50a2d8ef4e80d1456bbae6887a73ff5166ef/appendix/Data/burgers_shock.mat",
+        "f4d11e6798b8d29b6829984952b04adcc470d9bf70dd7e56c7985cd8e316c4bf",
+    ),
+    "a9a": (
+        f"{_LIBSVM}/a9a",
+        "f5d5ffd8d865ff41328e7ee043e4b020816914ff6843ff15b98905ddbedce906",
+    ),
+    "mushrooms": (
+        f"{_LIBSVM}/mushrooms",
+        "f39a4eb628dc61a7d43760815b061c9e497aa728ce1ad8bde57a09ef6043b538",
+    ),
+}
+
+
+def _download(name: str) -> str:
+    path, sha256 = _SOURCES[name]
+    folder = os.environ.get("SYMOPTAX_DATA", _CACHE)
+    return pooch.retrieve(f"https://raw.githubusercontent.com/{path}", sha256, name, folder)
+
+
+def paper_points(name: str, size: int) -> Examples:
+    """The PSGD paper's `moons`, `circles` or `classification`, standardised."""
+    if name == "moons":
+        x, y = datasets.make_moons(size, noise=0.3, random_state=42)
+    elif name == "circles":
+        x, y = datasets.make_circles(size, noise=0.3, factor=0.5, random_state=42)
+    else:
+        x, y = datasets.make_classification(
+            size, 2, n_informative=2, n_redundant=0, n_clusters_per_class=1, random_state=42
+        )
+    x = x.astype(np.float32)
+    return (x - x.mean(0)) / x.std(0, ddof=1), y.astype(np.int32)
+
+
+def digits() -> Examples:
+    """Alpaydin and Kaynak's 8x8 handwritten digits, shuffled and scaled to [0, 1]."""
+    x, y = datasets.load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(y))
+    return (x[order] / 16).astype(np.float32), y[order].astype(np.int32)
+
+
+def mnist1d(size: int) -> Examples:
+    """Greydanus and Kobak's MNIST-1D, generated once and cached."""
+    file = _CACHE / f"mnist1d-{size}.npz"
+    if not file.exists():
+        from mnist1d.data import get_dataset_args, make_dataset
+
+        settings = get_dataset_args()
+        settings.num_samples, settings.train_split = size, 1.0
+        made = make_dataset(settings)
+        _CACHE.mkdir(parents=True, exist_ok=True)
+        np.savez(file, x=made["x"].astype(np.float32), y=made["y"].astype(np.int32))
+    with np.load(file) as saved:
+        return saved["x"], saved["y"]
+
+
+def shakespeare() -> np.ndarray:
+    """Karpathy's Tiny Shakespeare, as character indices."""
+    characters = np.fromfile(_download("tinyshakespeare.txt"), np.uint8)
+    return np.unique(characters, return_inverse=True)[1].astype(np.int32)
+
+
+def burgers() -> Examples:
+    """Raissi, Perdikaris and Karniadakis's solution of Burgers' equation: (t, x) and u."""
+    solution = scipy.io.loadmat(_download("burgers_shock.mat"))
+    t, x = np.meshgrid(solution["t"].ravel(), solution["x"].ravel())
+    points = np.stack([t.ravel(), x.ravel()], -1)
+    return points.astype(np.float32), solution["usol"].ravel().astype(np.float32)
+
+
+def libsvm(name: str) -> Examples:
+    """UCI Adult (`a9a`) or Mushroom (`mushrooms`), dense, with labels of ±1."""
+    x, y = datasets.load_svmlight_file(_download(name), dtype=np.float32)
+    return x.toarray(), np.where(y == y.max(), 1, -1).astype(np.float32)
