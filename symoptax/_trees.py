@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from symoptax._arguments import AxisName, Scalar
 
@@ -134,6 +135,18 @@ def value_and_descent_gradient(
         trainable(params)
     )
     return value, jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
+
+
+def real_coordinates(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
+    """The leaves that can train as one real vector of at least float32, and the way back."""
+    leaves, structure = jax.tree.flatten(widen(trainable(tree)))
+    vector, unravel = ravel_pytree([(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in leaves])
+
+    def to_tree(vector: jax.Array) -> Tree:
+        parts = unravel(vector)
+        return structure.unflatten(jax.lax.complex(*x) if isinstance(x, tuple) else x for x in parts)
+
+    return vector, to_tree
 
 
 def find(kind: type[Node], state: Tree) -> list[Node]:

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.flatten_util import ravel_pytree
 
 from symoptax import _trees
 from symoptax._momentum import MomentumState, Probe, nothing_unfinished
@@ -147,17 +146,14 @@ def _in_coordinates(
     """The map on real vectors (θ, p), and the vector of the given point."""
     moving = _trees.trainable(params)
 
-    def as_real(pair: tuple[Tree, Tree]) -> Tree:
-        leaves = jax.tree.leaves([_trees.restrict(tree, moving) for tree in pair])
-        arrays = _trees.widen(_trees.trainable(leaves))
-        return [(x.real, x.imag) if jnp.iscomplexobj(x) else x for x in arrays]
+    def coordinates(pair: tuple[Tree, Tree]) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
+        return _trees.real_coordinates([_trees.restrict(tree, moving) for tree in pair])
 
     def on_vector(vector: jax.Array) -> jax.Array:
-        leaves = [jax.lax.complex(*x) if isinstance(x, tuple) else x for x in unravel(vector)]
-        position, momentum = jax.tree.structure((moving, moving)).unflatten(leaves)
-        return ravel_pytree(as_real(step(_trees.overlay(position, params), momentum)))[0]
+        position, momentum = unravel(vector)
+        return coordinates(step(_trees.overlay(position, params), momentum))[0]
 
-    point, unravel = ravel_pytree(as_real((params, momentum)))
+    point, unravel = coordinates((params, momentum))
     return on_vector, point
 
 

@@ -1,0 +1,1 @@
+"""The finite-sum solver. `solver` checks the input, and `loops` runs what `tuning` chooses."""
