@@ -12,13 +12,15 @@ Scalar = float | jax.Array
 AxisName = str | tuple[str, ...] | None
 
 
-def number(name: str, value: Any, high: float = math.inf, *, infinite: bool = False) -> Scalar:
-    """Returns a value in [0, high] as a Python float, or unchecked if it is traced.
+def number(
+    name: str, value: Any, high: float = math.inf, *, low: float = 0, infinite: bool = False
+) -> Scalar:
+    """Returns a value in [low, high] as a Python float, or unchecked if it is traced.
 
     Python floats are weakly typed, so a NumPy value cannot change a state's dtype. The real part
     is taken because `optax.inject_hyperparams` makes numbers complex for complex parameters.
     """
-    bounds = f"[0, {high:g}{')' if high == math.inf and not infinite else ']'}"
+    bounds = f"[{low:g}, {high:g}{')' if high == math.inf and not infinite else ']'}"
     numeric = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
     if not numeric or np.ndim(value):
         raise ValueError(
@@ -28,7 +30,7 @@ def number(name: str, value: Any, high: float = math.inf, *, infinite: bool = Fa
     if isinstance(value, jax.core.Tracer):
         return jnp.real(value)
     plain = complex(np.asarray(value).item())
-    if plain.imag or not 0 <= plain.real <= high or (plain.real == math.inf and not infinite):
+    if plain.imag or not low <= plain.real <= high or (plain.real == math.inf and not infinite):
         raise ValueError(f"`{name}` must be in {bounds}, but is {value}.")
     return plain.real
 

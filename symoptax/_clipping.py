@@ -1,7 +1,7 @@
 """Gradient clipping."""
 
 import functools
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,11 @@ import optax
 from symoptax import _arguments, _trees
 from symoptax._arguments import AxisName, Scalar
 from symoptax._guard import guarded
+from symoptax._statistics import fading_rate, inverse_root, running_mean
 
 Scope = Literal["global", "leaf"]
 SCOPES = ("global", "leaf")
+_SPIKE = 3.0
 
 
 @functools.partial(jax.jit, static_argnames="axis_name")
@@ -53,3 +55,33 @@ def clip_by_norm(
     if scope == "leaf":
         clip = functools.partial(jax.tree.map, clip)
     return guarded(optax.stateless(lambda grads, _: clip(grads)))
+
+
+class NormalizeState(NamedTuple):
+    """The step count, and the running norm of the gradient."""
+
+    count: jax.Array  # type: ignore[assignment]  # Optax's name, though tuples have a `count`.
+    norm: jax.Array
+
+
+@jax.jit
+def _normalize(grads: optax.Updates, state: NormalizeState) -> tuple[optax.Updates, NormalizeState]:
+    scale, squared = _trees.scaled_squared_norm(grads)
+    norm = (squared * inverse_root(squared) / scale).astype(state.norm.dtype)
+    usual = jnp.where(state.norm > 0, state.norm, norm)
+    divisor = jnp.maximum(usual, norm / _SPIKE)
+    running = running_mean(state.norm, jnp.minimum(norm, _SPIKE * usual), fading_rate(state.count))
+    normalized = _trees.scale(1 / jnp.where(divisor > 0, divisor, 1), grads)
+    return normalized, NormalizeState(optax.safe_increment(state.count), running)
+
+
+def normalize_by_running_norm() -> optax.GradientTransformationExtraArgs:
+    """Divides the gradient by its recent norm, and clips the result at a norm of 3.
+
+    What follows is then blind to the scale of the loss, and one spike cannot fill a momentum.
+    """
+
+    def init(params: optax.Params) -> NormalizeState:
+        return NormalizeState(jnp.zeros((), jnp.int32), jnp.zeros((), _trees.real_dtype(params)))
+
+    return guarded(optax.GradientTransformation(init, lambda g, state, _: _normalize(g, state)))

@@ -3,13 +3,16 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from symoptax import _arguments, _schedules, _trees
 from symoptax._arguments import AxisName
-from symoptax._clipping import SCOPES, Scope, clip_by_norm
+from symoptax._clipping import SCOPES, Scope, clip_by_norm, normalize_by_running_norm
 from symoptax._guard import guarded
+from symoptax._kronecker import kronecker
 from symoptax._momentum import symplectic_momentum
+from symoptax._routing import Routing
 from symoptax._schedules import sqrt_decay
 from symoptax._svrg import svrg
 
@@ -90,6 +93,76 @@ def psgd(
     beta = _schedules.friction(_arguments.number("alpha", alpha), eta)
     momentum = symplectic_momentum(eta, beta, momentum_dtype=momentum_dtype)
     return guarded(optax.chain(clipping, _descend(momentum, learning_rate, weight_decay, mask)))
+
+
+def ksgd(
+    learning_rate: optax.ScalarOrSchedule | None = None,
+    *,
+    total_steps: jax.typing.ArrayLike | None = None,
+    alpha: jax.typing.ArrayLike = 2.0,
+    weight_decay: optax.ScalarOrSchedule | None = None,
+    mask: Any = None,
+    routing: Routing = None,
+    fit_every: jax.typing.ArrayLike | None = None,
+    momentum_dtype: jax.typing.DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Kronecker symplectic gradient descent: PSGD's fading friction, with a learnt mass.
+
+    At step t, from 1, with K the energy of `symoptax.kinetic.kronecker`:
+
+        g ← normalize_by_running_norm(g)
+        β = max(0, 1 - alpha/√t)
+        m ← βm + (1 - β)g
+        θ ← θ - learning_rate·(∇K(βm + (1 - β)g) + weight_decay·θ)
+
+    Each layer's step is sized by its width and role, so one rate serves narrow and wide models.
+    A step costs two matrix products per weight, and about eight more when the mass is fitted.
+
+    Args:
+        learning_rate: Useful values for training from scratch lie between 0.01 and 0.3. By default
+            it is min(0.06, 2.5/√total_steps), or 0.01 without `total_steps`.
+        total_steps: If given, the rate rises linearly over the first 5% of these steps and then
+            falls linearly to zero, where it stays.
+        alpha: The friction. About 1 suits full batches, and 2 to 8 minibatches.
+        weight_decay: Decoupled, as in `optax.adamw`.
+        mask: Which leaves decay: a tree of booleans, or a function from parameters to one.
+        routing: Overrides of how leaves are viewed as matrices. See `symoptax.kinetic.routes`.
+        fit_every: The mean number of steps between fits of the mass. By default it grows to 32.
+        momentum_dtype: The dtype that m is stored in. By default, at least float32.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax, symoptax
+        >>> loss = lambda w: jnp.sum((jnp.array([[1.0, 9.0], [0.0, 0.1]]) @ (w - 1)) ** 2)
+        >>> optimizer = symoptax.ksgd(total_steps=300)
+        >>> params = jnp.zeros((2, 2))
+        >>> state = optimizer.init(params)
+        >>> for _ in range(300):
+        ...     updates, state = optimizer.update(jax.grad(loss)(params), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(jnp.abs(params - 1).max() < 0.01)
+        True
+    """
+    if total_steps is not None:
+        steps = _arguments.number("total_steps", total_steps, low=1)
+        peak = _arguments.schedule(
+            "learning_rate",
+            jnp.minimum(0.06, 2.5 / steps**0.5) if learning_rate is None else learning_rate,
+        )
+        rate = _schedules.rise_and_fall(peak, steps)
+    else:
+        rate = 0.01 if learning_rate is None else learning_rate
+    beta = _schedules.friction(_arguments.number("alpha", alpha, low=0.01), sqrt_decay(1.0))
+    momentum = symplectic_momentum(
+        lambda count: 1 - beta(count),
+        beta,
+        kinetic=kronecker(routing=routing, fit_every=fit_every),
+        nesterov=True,
+        momentum_dtype=momentum_dtype,
+    )
+    # Normalising comes after widening, since the result can be too small for float16.
+    return guarded(
+        _descend(optax.chain(normalize_by_running_norm(), momentum), rate, weight_decay, mask)
+    )
 
 
 def svrg_cm(

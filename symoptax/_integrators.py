@@ -35,7 +35,7 @@ def esgd(
         p ← βp - εg(θ)/2,  θ ← θ + εp,  p ← β(p - εg(θ)/2)
 
     The closing kick waits for the next step's gradient, so one gradient a step gives exactly these
-    iterates. It solves θ'' + 2γθ' + g = 0 to second order, and multiplies the symplectic form by β².
+    iterates. It solves θ'' + 2γθ' + g = 0 to second order, and scales the symplectic form by β².
 
     Args:
         learning_rate: The step size ε, below 2/√(largest curvature).

@@ -25,7 +25,7 @@ class MomentumState(NamedTuple):
         unfinished: For ESGD, the ε and β of the step whose closing kick awaits the next gradient.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # Optax's name, though tuples have a `count`.
     momentum: Tree
     mass: Any
     unfinished: jax.Array | None

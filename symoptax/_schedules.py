@@ -28,3 +28,17 @@ def sqrt_decay(init_value: jax.typing.ArrayLike) -> optax.Schedule:
 def friction(alpha: Scalar, step_size: optax.Schedule) -> optax.Schedule:
     """The momentum decay 1 - αη that goes with a step size η, kept within [0, 1]."""
     return lambda count: jnp.clip(1 - alpha * step_size(count), 0, 1)
+
+
+def rise_and_fall(peak: optax.Schedule, total_steps: Scalar) -> optax.Schedule:
+    """5% linear warm-up, then linear decay. Unlike Optax's, it takes a traced number of steps."""
+
+    def schedule(count: jax.typing.ArrayLike) -> jax.Array:
+        step = step_number(count)
+        rising, falling = (
+            step / (0.05 * total_steps),
+            (total_steps + 1 - step) / (0.95 * total_steps),
+        )
+        return peak(count) * jnp.clip(jnp.minimum(rising, falling), 0, 1)
+
+    return schedule

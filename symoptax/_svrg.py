@@ -14,7 +14,7 @@ from symoptax._arguments import Scalar
 from symoptax._guard import check_gradients, guarded, tidy_gradients
 from symoptax._trees import Tree
 
-_USAGE = """SVRG takes a second gradient of the same batch, so `update` needs `params` and `value_fn`:
+_USAGE = """SVRG takes a second gradient of the batch, so `update` needs `params` and `value_fn`:
 
     value_fn = lambda p: loss(p, batch)
     updates, state = optimizer.update(jax.grad(value_fn)(params), state, params, value_fn=value_fn)
@@ -33,7 +33,7 @@ class SvrgState(NamedTuple):
         inner_state: The inner optimizer's state.
     """
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # Optax's name, though tuples have a `count`.
     refreshed: jax.Array
     snapshot: Tree
     full_grads: Tree

@@ -144,7 +144,9 @@ def real_coordinates(tree: Tree) -> tuple[jax.Array, Callable[[jax.Array], Tree]
 
     def to_tree(vector: jax.Array) -> Tree:
         parts = unravel(vector)
-        return structure.unflatten(jax.lax.complex(*x) if isinstance(x, tuple) else x for x in parts)
+        return jax.tree.unflatten(
+            structure, [jax.lax.complex(*x) if isinstance(x, tuple) else x for x in parts]
+        )
 
     return vector, to_tree
 

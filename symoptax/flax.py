@@ -41,7 +41,7 @@ def _run_on_copy(
     params: Any, batch: Any, loss_fn: ModelLoss, graph: Any, rest: Any
 ) -> tuple[jax.Array, Any]:
     """The loss, and the other variables after it. The model's own keys do not advance."""
-    model = nnx.merge(graph, params, rest, copy=True)
+    model = nnx.merge(graph, params, *rest, copy=True)
     return loss_fn(model, batch), model
 
 
@@ -64,7 +64,7 @@ def svrg_step(
         batch: The batch.
         **extra_args: Passed on to the optimizer.
     """
-    graph, params, rest = nnx.split(model, optimizer.wrt, ...)
+    graph, params, *rest = nnx.split(model, optimizer.wrt, ...)
 
     def value_and_rest(params: Any) -> tuple[jax.Array, Any]:
         loss, after = _run_on_copy(params, batch, loss_fn, graph, rest)
@@ -82,7 +82,7 @@ def full_gradient(
     loss_fn: ModelLoss, model: nnx.Module, batches: Iterable[Any], *, wrt: Any = nnx.Param
 ) -> optax.Updates:
     """`symoptax.full_gradient` of `loss_fn(model, batch)`. It leaves the model as it is."""
-    graph, params, rest = nnx.split(model, wrt, ...)
+    graph, params, *rest = nnx.split(model, wrt, ...)
     args = (jax.tree_util.Partial(loss_fn), graph, rest)
     return _full_gradient.full_gradient(_pure_loss, params, batches, args=args)
 

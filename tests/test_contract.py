@@ -46,12 +46,14 @@ def test_no_exported_optimizer_is_missing():
         if inspect.isfunction(value)
         and inspect.signature(value).return_annotation is optax.GradientTransformationExtraArgs
     }
-    assert transformations - {"clip_by_norm", "symplectic_momentum"} == set(OPTIMIZERS)
+    pieces = {"clip_by_norm", "normalize_by_running_norm", "symplectic_momentum"}
+    assert transformations - pieces == set(OPTIMIZERS)
 
 
 @every_optimizer
 def test_minimises(name):
-    optimizer, params = build(name), example_params()
+    factory, rate = OPTIMIZERS[name]
+    optimizer, params = factory(optax.linear_schedule(rate, rate / 10, 300)), example_params()
     assert isinstance(optimizer, optax.GradientTransformationExtraArgs)
     assert loss(run(optimizer, params, 300)[0]) < 0.01 * loss(params)
 

@@ -19,7 +19,7 @@ class Status(enum.IntEnum):
 
 _MESSAGES = {
     Status.CONVERGED: "The gradient is within the tolerance.",
-    Status.MAX_EPOCHS: "The epochs ran out. Raise `max_epochs` or `tol`, or continue from `params`.",
+    Status.MAX_EPOCHS: "The epochs ran out. Raise `max_epochs` or `tol`, or go on from `params`.",
     Status.BAD_START: "The first loss or gradient is not finite. Look for NaN in data or `params`.",
     Status.DIVERGED: "The loss stopped being finite. Lower the optimizer's rate, or pass none.",
     Status.STALLED: "No step lowers the loss. It may not be smooth, or `tol` may need float64.",

@@ -100,7 +100,7 @@ def minimize(
             so small that a gradient step would change the loss or the parameters by less than
             rounding does, a test that does not depend on the scale of either.
         key: Draws the batches. The same key gives the same result.
-        random_iterate: Whether to return the uniformly random iterate that the paper's bound is for.
+        random_iterate: Whether to also return the uniformly random iterate of the paper's bound.
         progress: Whether to print a line for each epoch.
 
     Examples:

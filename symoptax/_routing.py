@@ -1,0 +1,180 @@
+"""Decides, from a weight's name and shape, how the Kronecker mass views it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from symoptax import _trees
+from symoptax._trees import Tree
+
+Shape = tuple[int, ...]
+
+_VECTOR_NAMES = {"bias", "b", "scale", "offset", "gamma", "beta"}
+_HEAD_INPUTS = {"query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj"}
+_HEAD_OUTPUTS = {"out", "o", "o_proj", "out_proj"}
+_LONGEST_DENSE = 4096
+_WIDE = 100
+_VECTOR_SPEED = 0.2
+
+
+class Route(NamedTuple):
+    """How the Kronecker mass treats one leaf. Its axes are, in order: stack, rows, columns.
+
+    Attributes:
+        stack: How many leading axes index separate layers, as `scan` makes them.
+        rows: How many of the next axes are the matrix's rows. With 0 the leaf is not a matrix,
+            and each entry has a mass of its own.
+        speed: The root mean square of a matrix's step at a learning rate of 1, or of a vector's
+            under a steady gradient.
+        dense: Whether the factor of the rows, and of the columns, is dense rather than diagonal.
+    """
+
+    stack: int
+    rows: int
+    speed: float
+    dense: tuple[bool, bool] = (False, False)
+
+
+Routing = dict[str, Route] | Callable[[str, Shape, Route], Route] | None
+
+
+class _Layer(NamedTuple):
+    stack: int
+    rows: int
+    inputs: int
+    outputs: int
+    transposed: bool = False
+
+
+def _fits(length: int) -> bool:
+    return 1 < length <= _LONGEST_DENSE
+
+
+def leaf_name(path: tuple[Any, ...]) -> str:
+    """A path such as `encoder/kernel`. NNX adds `.value` at `init` and not at `update`."""
+    if path and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]
+    return jax.tree_util.keystr(path, simple=True, separator="/") or "root"
+
+
+def _split_by_bias(shape: Shape, bias: Shape | None) -> list[tuple[int, int]]:
+    """A bias has its kernel's stack and output axes, and so shows which are the input axes."""
+    if bias is None or not 0 < len(bias) < len(shape):
+        return []
+    rows = len(shape) - len(bias)
+    return [(n, rows) for n in range(len(bias)) if shape[:n] + shape[n + rows :] == bias]
+
+
+def _split_by_name(shape: Shape, module: str) -> tuple[int, int]:
+    if len(shape) > 2:
+        first, second, third = shape[-3:]
+        if module in _HEAD_INPUTS and first >= second:
+            return len(shape) - 3, 1
+        if module in _HEAD_OUTPUTS and (first * second == third or second < third):
+            return len(shape) - 3, 2
+        if len(shape) > 3 and shape[-4] == first and shape[:3] != (first,) * 3:  # A square window.
+            return len(shape) - 4, 3
+        if "conv" in module or shape[:-2] in ((first,) * 2, (first,) * 3):
+            return 0, len(shape) - 1
+    return len(shape) - 2, 1
+
+
+def _names(name: str) -> tuple[str, str]:
+    """The name of the leaf's module, and its own."""
+    module, leaf = f"/{name}".lower().split("/")[-2:]
+    return module, leaf
+
+
+def _is_embedding(name: str, shape: Shape) -> bool:
+    module, leaf = _names(name)
+    return len(shape) > 1 and (
+        "embed" in (module if leaf == "weight" and len(shape) == 2 else leaf)
+    )
+
+
+def _layer(name: str, shapes: dict[str, Shape]) -> _Layer | None:
+    """Reads a leaf as a linear map, if it is one."""
+    shape, (module, leaf), folder = shapes[name], _names(name), name[: name.rfind("/") + 1]
+    bias = shapes.get(f"{folder}bias", shapes.get(f"{folder}b"))
+    if leaf in _VECTOR_NAMES or len(shape) < 2 or math.prod(shape) < 2:
+        return None
+    if leaf == "weight":  # Equinox puts the output first: (stack, out, in), or (out, in, window).
+        if "norm" in module or bias == shape:
+            return None
+        stack = len(shape) - 2 if bias == shape[:-1] else 0
+        return _Layer(stack, 1, math.prod(shape[stack + 1 :]), shape[stack], transposed=True)
+    named, fitting = _split_by_name(shape, module), _split_by_bias(shape, bias)
+    stack, rows = named if named in fitting or not fitting else fitting[0]
+    return _Layer(
+        stack, rows, math.prod(shape[stack : stack + rows]), math.prod(shape[stack + rows :])
+    )
+
+
+def _default_routes(shapes: dict[str, Shape]) -> dict[str, Route]:
+    tables = {name: shape for name, shape in shapes.items() if _is_embedding(name, shape)}
+    layers = {name: _layer(name, shapes) for name in shapes if name not in tables}
+    vocabulary = max((math.prod(shape[:-1]) for shape in tables.values()), default=0)
+    readouts = [name for name, layer in layers.items() if layer and layer.outputs == vocabulary]
+    readout = readouts[0] if len(readouts) == 1 else None
+
+    def route(name: str) -> Route:
+        if name in tables:
+            # A model with no readout may use the table as one, and then it must move slowly.
+            *index, width = tables[name]
+            speed = (8 if readout else 3) / math.sqrt(width)
+            return Route(0, len(index), speed, (_fits(math.prod(index)), _fits(width)))
+        if (layer := layers[name]) is None:
+            return Route(0, 0, _VECTOR_SPEED)
+        # A whitened step of this size has a spectral norm of √(outputs/inputs), and so changes a
+        # layer's output by the same amount at any width (Yang, Simon and Bernstein, 2023).
+        speed = math.sqrt(min(1, layer.outputs / layer.inputs) / layer.inputs)
+        # The outputs of a wide hidden layer pass one by one through an activation, and gain too
+        # little from a dense factor to pay for it.
+        hidden = layer.outputs >= max(layer.inputs, _WIDE) and _names(name)[0] not in _HEAD_INPUTS
+        if name == readout:
+            speed, hidden = min(speed, 4 / layer.inputs), False
+        dense = _fits(layer.inputs), _fits(layer.outputs) and not hidden
+        return Route(layer.stack, layer.rows, speed, dense[::-1] if layer.transposed else dense)
+
+    return {name: route(name) for name in shapes}
+
+
+def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
+    """The route of each leaf that trains, by name. Print it to see what `ksgd` will do.
+
+    Args:
+        params: The parameters, or their shapes from `jax.eval_shape`.
+        routing: Overrides: routes by name, or a function `(name, shape, route) -> route`.
+
+    Examples:
+        >>> import jax.numpy as jnp, symoptax
+        >>> params = {"query": {"kernel": jnp.zeros((64, 4, 16)), "bias": jnp.zeros((4, 16))}}
+        >>> for name, route in symoptax.kinetic.routes(params).items():
+        ...     print(name, route)
+        query/bias Route(stack=0, rows=0, speed=0.2, dense=(False, False))
+        query/kernel Route(stack=0, rows=1, speed=0.125, dense=(True, True))
+    """
+    leaves = [pair for pair in jax.tree.leaves_with_path(params) if _trees.can_train(pair[1])]
+    shapes = {leaf_name(path): np.shape(leaf) for path, leaf in leaves}
+    if len(shapes) < len(leaves):
+        raise ValueError("Two parameters have the same path when joined by '/'. Rename one.")
+    chosen = _default_routes(shapes)
+    if callable(routing):
+        chosen = {name: routing(name, shapes[name], route) for name, route in chosen.items()}
+    elif routing is not None:
+        if unknown := routing.keys() - chosen.keys():
+            raise ValueError(
+                f"`routing` names {sorted(unknown)}, but the leaves are {list(chosen)}."
+            )
+        chosen |= routing
+    for name, route in chosen.items():
+        fits = isinstance(route, Route) and min(route.stack, route.rows) >= 0
+        if not fits or route.stack + route.rows > len(shapes[name]):
+            raise ValueError(
+                f"{name} has shape {shapes[name]}, so it needs a `Route` whose `stack` and `rows` "
+                f"add up to at most {len(shapes[name])}, but has {route!r}."
+            )
+    return chosen

@@ -1,0 +1,254 @@
+"""KSGD: its mass, its geometry, and the gradients that it must survive."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.linalg
+from numpy.testing import assert_allclose
+
+import symoptax
+from symoptax import geometry, kinetic, ksgd
+from symoptax.kinetic import Route
+from tests.helpers import assert_close, example_params, first_update, loss, path, run
+
+rng = np.random.default_rng(0)
+ROWS, COLUMNS = 12, 6
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def feed(optimizer, history):
+    """The updates for a history of gradients, and the last state."""
+    state = optimizer.init(jax.tree.map(lambda leaf: leaf[0], history))
+    return jax.lax.scan(lambda state, g: optimizer.update(g, state)[::-1], state, history)[::-1]
+
+
+def rms(x):
+    return np.sqrt(np.mean(np.abs(x) ** 2, axis=(-2, -1)))
+
+
+def test_the_recurrence_in_numpy():
+    history = rng.normal(size=(12, 4, 3)) * np.r_[np.ones(6), 50, np.ones(5)][:, None, None]
+    a, b, m, expected = np.eye(4), np.eye(3), 0, []
+
+    def fitted(factor, w):
+        rate = min(0.15, w.shape[1] / peak) / 4
+        covariance = w @ w.T / w.shape[1] + np.diag(np.diag(factor)) / 300
+        shrink = np.eye(len(w)) - rate * (covariance - np.eye(len(w)))
+        return shrink @ factor @ shrink
+
+    usual = np.linalg.norm(history[0])
+    for t, raw in enumerate(history, 1):
+        norm = np.linalg.norm(raw)
+        g = raw / max(usual, norm / 3)
+        usual += 0.5 / np.sqrt(t) * (min(norm, 3 * usual) - usual)
+        size_a = np.sum(g * (a @ g)) / np.sum(g * g)
+        gauge = np.sum(g * (a @ g @ b)) / np.sum(g * g)
+        a, b = a / size_a, b * size_a / gauge
+        w = a @ g @ b
+        new = np.array([np.mean(w**2) / np.mean(g**2), np.mean(g**2)])
+        spread, rest = new if t == 1 else 0.8 * np.array([spread, rest]) / gauge + 0.2 * new  # noqa: F821
+        w /= rms(w)
+        vector = w[np.argmax(np.sum(w**2, 1))]
+        for _ in range(2):
+            vector = w.T @ w @ vector / np.linalg.norm(vector)
+        peak = np.linalg.norm(vector)
+        a, b = fitted(a, w), fitted(b, w.T)
+        beta = max(0, 1 - 2 / np.sqrt(t))
+        m = beta * m + (1 - beta) * g
+        d = beta * m + (1 - beta) * g
+        u = a @ d @ b / np.sqrt(spread * (np.mean(d * (a @ d @ b)) + 0.02**2 * rest))
+        expected.append(-0.1 * np.sqrt(3) / 4 * u)
+    with jax.enable_x64():
+        assert_allclose(feed(ksgd(0.1, fit_every=1), history)[0], expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+def test_the_factors_reach_the_inverse_roots_of_the_covariances(dtype):
+    def normal(*shape):
+        imaginary = 1j * rng.normal(size=shape) if dtype == np.complex64 else 0
+        return rng.normal(size=shape) + imaginary
+
+    left, right = (np.eye(n) + normal(n, n) / (2 * np.sqrt(n)) for n in (40, 30))
+    _, state = feed(ksgd(fit_every=1), (left @ normal(600, 40, 30) @ right).astype(dtype))
+    mass = optax.tree.get(state, "mass")["root"]
+    for factor, cov in ((mass.left, left @ left.T.conj()), (mass.right, right.T.conj() @ right)):
+        ratios = scipy.linalg.eigvals(np.asarray(factor) @ scipy.linalg.sqrtm(cov)).real
+        assert ratios.max() / ratios.min() < 2.2 < np.linalg.cond(cov) ** 0.5 / 2
+
+
+def bowl(params):
+    inputs = jnp.linspace(-1, 2, 15).reshape(5, 3) ** 2
+    return jnp.sum(jnp.log(jnp.cosh(inputs @ params["kernel"] + params["bias"] - 1)))
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_the_symplectic_form_with_the_mass_held_fixed(nesterov):
+    kick, beta, rate, n = 0.3, 0.7, 0.05, 8
+    with jax.enable_x64():
+        energy = kinetic.kronecker()
+        piece = symoptax.symplectic_momentum(kick, beta, kinetic=energy, nesterov=nesterov)
+        optimizer = optax.chain(piece, optax.scale(-rate))
+        start = {"bias": jnp.ones(2), "kernel": jnp.array(rng.normal(size=(3, 2)))}
+        params, state = run(optimizer, start, 5, bowl)
+        p = optax.tree.scale(-1.0, state[0].momentum)
+        matrix = geometry.jacobian(geometry.phase_map(optimizer, bowl, state), params, p)
+
+        theta, unravel = jax.flatten_util.ravel_pytree(params)
+        grad, hessian = (d(lambda x: bowl(unravel(x)))(theta) for d in (jax.grad, jax.hessian))
+        ahead = beta * (beta * jax.flatten_util.ravel_pytree(p)[0] - kick * grad) - kick * grad
+        inverse_mass = jax.hessian(lambda p: energy.value(unravel(p), state[0].mass))(ahead)
+        matrix, extra = np.asarray(matrix), np.asarray(rate * kick * hessian @ inverse_mass)
+
+    omega = np.block([[np.zeros((n, n)), np.eye(n)], [-np.eye(n), np.zeros((n, n))]])
+    block = beta * (
+        np.eye(n) - nesterov * extra
+    )  # The look-ahead's defect: first order in the rate.
+    assert np.abs(extra).max() > 1e-3
+    assert_allclose(
+        matrix.T @ omega @ matrix, np.block([[0 * block, block], [-block.T, 0 * block]]), atol=1e-12
+    )
+
+
+def test_the_defect_of_ksgd_is_first_order_in_the_rate():
+    with jax.enable_x64():
+        params, state = run(ksgd(0.01), {"bias": jnp.ones(2), "kernel": jnp.eye(3, 2)}, 15, bowl)
+
+        def defect(rate):
+            step = geometry.phase_map(ksgd(rate), bowl, state)
+            return geometry.defect(geometry.jacobian(step, params, params), 1 - 2 / 16**0.5)
+
+        defects = np.asarray(jax.jit(jax.vmap(defect))(jnp.array([1e-4, 1e-2])))
+    assert_allclose(defects[1] / defects[0], 100)
+
+
+def hard_history(kind, steps=3000):
+    noise = np.random.default_rng(1).normal(size=(steps, ROWS, COLUMNS))
+    sparse = np.random.default_rng(2).random((steps, ROWS, 1)) < 0.05
+    return {
+        "constant": np.ones_like(noise),
+        "rank one": noise[:, :, :1] * noise[0, 0],
+        "fixed rank one": noise[:, :1, :1] * np.outer(noise[0, :, 0], noise[0, 0]),
+        "sparse": noise * sparse,
+        "dead row": noise * (np.arange(ROWS) > 0)[:, None],
+        "late start": noise * (np.arange(steps) > 1000)[:, None, None],
+        "every other step": noise * (np.arange(steps) % 2)[:, None, None],
+        "graded": noise * np.geomspace(1, 1e-12, ROWS)[:, None],
+    }[kind].astype(np.float32)
+
+
+DENSE = ksgd(1.0, routing={"root": Route(0, 1, 1.0, (True, True))})
+DIAGONAL = ksgd(1.0, routing={"root": Route(0, 1, 1.0)})
+factors = pytest.mark.parametrize("optimizer", [DENSE, DIAGONAL], ids=["dense", "diagonal"])
+
+
+@factors
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("constant", "rank one", "fixed rank one", "sparse", "dead row"),
+        *("late start", "every other step", "graded"),
+    ],
+)
+def test_hard_gradients_give_steps_of_about_the_asked_size(optimizer, kind):
+    updates, state = feed(optimizer, hard_history(kind))
+    chex.assert_tree_all_finite(state)
+    assert rms(updates).max() < 5
+    assert rms(updates[-500:]).mean() > 0.1
+
+
+@factors
+def test_it_comes_to_rest_when_the_gradients_stop(optimizer):
+    history = hard_history("dead row") * (np.arange(3000) < 400)[:, None, None]
+    sizes = rms(feed(optimizer, history)[0])
+    assert sizes[399] > 0.5
+    assert sizes[550:].max() < 1e-3
+
+
+def test_100_000_steps_with_a_dead_layer_and_dead_rows():
+    def body(index, state):
+        noise = jax.random.normal(jax.random.key(index), (ROWS, COLUMNS)).at[0].set(0)
+        centred = noise - noise.mean(1, keepdims=True)  # A null direction, as under a softmax.
+        return optimizer.update({"dead": 0 * noise, "live": centred}, state)[1]
+
+    optimizer, grads = (
+        ksgd(1.0, fit_every=1),
+        dict.fromkeys(("dead", "live"), jnp.eye(ROWS, COLUMNS)),
+    )
+    state = jax.lax.fori_loop(0, 100_000, body, optimizer.init(grads))
+    chex.assert_tree_all_finite(state)
+    live = optax.tree.get(state, "mass")["live"]
+    assert min(np.linalg.eigvalsh(factor).min() for factor in live[:2]) > 0
+    updates, _ = optimizer.update(grads, state)
+    assert updates["dead"].ravel() @ grads["dead"].ravel() < 0
+
+
+X = rng.normal(size=(64, 5)).astype(np.float32)
+
+
+def network(params):
+    hidden = jnp.tanh(X @ params["first"]["kernel"] + params["first"]["bias"])
+    return jnp.mean((hidden @ params["last"]["kernel"] - jnp.sin(X[:, :2])) ** 2)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def trained_loss(scale, spike_at, dtype=jnp.float32):
+    optimizer = ksgd(total_steps=400)
+    first = {"kernel": jax.random.normal(jax.random.key(0), (5, 16)) / 3, "bias": jnp.zeros(16)}
+    params = optax.tree.cast({"first": first, "last": {"kernel": jnp.zeros((16, 2))}}, dtype)
+
+    def body(index, carry):
+        params, state = carry
+        factor = scale * jnp.where(index == spike_at, -1e6, 1)
+        updates, state = optimizer.update(jax.grad(lambda p: factor * network(p))(params), state)
+        return optax.apply_updates(params, updates), state
+
+    return network(jax.lax.fori_loop(0, 400, body, (params, optimizer.init(params)))[0])
+
+
+@pytest.mark.parametrize(
+    ("scale", "spike_at"), [(1.0, -1), (1e8, -1), (1e-8, -1), (1.0, 0), (1.0, 200)]
+)
+def test_it_trains_a_zero_initialised_layer_at_any_scale_and_through_a_spike(scale, spike_at):
+    assert trained_loss(scale, spike_at) < 1e-4
+
+
+def test_it_trains_bfloat16_parameters():
+    assert trained_loss(1.0, -1, jnp.bfloat16) < 1e-3
+
+
+def test_a_failure_shows():
+    for bad in (jnp.nan, jnp.inf):
+        assert jnp.isnan(first_update(ksgd(), jnp.array([[bad, 1], [1, 1]]))).any()
+
+
+def test_total_steps_brings_a_warm_up_and_a_decay():
+    positions = path(ksgd(2.0, total_steps=100), jnp.zeros(()), 110, lambda x: x)
+    t = np.arange(1, 111)
+    expected = 0.4 * np.clip(np.minimum(t / 5, (101 - t) / 95), 0, 1)
+    assert_allclose(-np.diff(positions, prepend=0), expected, atol=1e-5)
+    injected = optax.inject_hyperparams(ksgd)(total_steps=100)
+    assert_close(
+        *(run(tx, example_params(), 5, loss)[0] for tx in (injected, ksgd(total_steps=100)))
+    )
+    with pytest.raises(ValueError, match=r"`total_steps` must be in \[1, inf\)"):
+        ksgd(total_steps=0)
+
+
+def test_stacked_layers_get_the_updates_of_separate_ones():
+    history = rng.normal(size=(20, 3, ROWS, COLUMNS)).astype(np.float32)
+    stacked, _ = feed(ksgd(), {"kernel": history})
+    separate, _ = feed(ksgd(), list(history.swapaxes(0, 1)))
+    assert_close(stacked["kernel"], np.stack(separate, 1))
+
+
+def test_every_product_asks_for_more_than_bfloat16():
+    with jax.default_matmul_precision(None):
+        program = jax.jit(ksgd().update).lower(example_params(), ksgd().init(example_params()))
+    products = [line for line in program.as_text().splitlines() if "dot_general" in line]
+    assert products
+    assert all("HIGH" in line for line in products)
