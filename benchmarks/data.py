@@ -39,14 +39,15 @@ def _download(name: str) -> str:
 
 
 def paper_points(name: str, size: int) -> Examples:
-    """The PSGD paper's `moons`, `circles` or `classification`, standardised."""
+    """The PSGD paper's `moons`, `circles`, `classification` or `appendix` data, standardised."""
     if name == "moons":
         x, y = datasets.make_moons(size, noise=0.3, random_state=42)
     elif name == "circles":
         x, y = datasets.make_circles(size, noise=0.3, factor=0.5, random_state=42)
     else:
+        clusters = {"classification": 1, "appendix": 2}[name]
         x, y = datasets.make_classification(
-            size, 2, n_informative=2, n_redundant=0, n_clusters_per_class=1, random_state=42
+            size, 2, n_informative=2, n_redundant=0, n_clusters_per_class=clusters, random_state=42
         )
     x = x.astype(np.float32)
     return (x - x.mean(0)) / x.std(0, ddof=1), y.astype(np.int32)

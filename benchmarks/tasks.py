@@ -1,5 +1,6 @@
 """The workloads. Every score is on held-out data where there is any, and lower is better."""
 
+import dataclasses
 import functools
 
 import flax.linen as nn
@@ -49,11 +50,21 @@ def _minibatched(
     return _classifier(model, *split, steps, sample=functools.partial(_rows, batch_size))
 
 
+def paper_model(layers: int) -> nn.Module:
+    """The PSGD paper's MLP of two, four or six layers."""
+    return models.MLP((*PAPER_WIDTHS[layers], 2), pytorch_init=True)
+
+
+@functools.cache  # The same functions for every data set, so that each model compiles once.
+def _paper_task(layers: int) -> Task:
+    examples = data.paper_points("moons", 2)
+    return _classifier(paper_model(layers), examples, examples, 0)
+
+
 def paper(points: str = "moons", layers: int = 2, size: int = 5000, steps: int = 200) -> Task:
     """A task of the PSGD paper: full batch, and scored by training loss."""
-    examples = data.paper_points(points, size)
-    model = models.MLP((*PAPER_WIDTHS[layers], 2), pytorch_init=True)
-    return _classifier(model, examples, examples, steps)
+    examples = jax.device_put(data.paper_points(points, size))
+    return dataclasses.replace(_paper_task(layers), data=examples, held_out=examples, steps=steps)
 
 
 def digits() -> Task:

@@ -1,0 +1,1 @@
+"""Time to fit a finite sum to high accuracy, beside other solvers."""

@@ -1,0 +1,1 @@
+"""The PSGD paper's experiments."""

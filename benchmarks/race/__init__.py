@@ -1,0 +1,1 @@
+"""How soon each tuned optimizer reaches the score of tuned AdamW."""
