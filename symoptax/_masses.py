@@ -5,11 +5,11 @@ columns, are uncorrelated and of equal size. That is the whitening criterion of 
 preconditioned SGD, and has the fixed point of KL-Shampoo. It takes only matrix products.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from symoptax import _trees
 from symoptax._statistics import fading_rate, inverse_root, running_mean
@@ -57,9 +57,8 @@ def _largest_squared_singular_value(matrix: jax.Array) -> jax.Array:
     vector = matrix[jnp.argmax(jnp.sum(jnp.abs(matrix) ** 2, 1))].conj()
     for _ in range(2):
         vector *= inverse_root(_trees.inner(vector, vector))
-        vector = jnp.matmul(
-            jnp.matmul(matrix, vector, precision=_APPLY).conj(), matrix, precision=_APPLY
-        ).conj()
+        image = jnp.matmul(matrix, vector, precision=_APPLY)
+        vector = jnp.matmul(image.conj(), matrix, precision=_APPLY).conj()
     return jnp.linalg.norm(vector)
 
 
@@ -85,7 +84,7 @@ class KroneckerMass(NamedTuple):
     So the step has a steady size, as in relativity, until the momentum is far below a gradient.
 
     Attributes:
-        left: A, or for an axis too long for that the variance of each row.
+        left: A, or for a diagonal factor the variance of each row.
         right: B, or the variance of each column.
         spread: The typical mean((AGB)²)/q of a gradient, which sizes the step.
         rest: The typical q of a gradient.
@@ -139,8 +138,11 @@ class KroneckerMass(NamedTuple):
             running_mean(self.rest / gauge, power * energy, _LAG),
             self.speed,
         )
-        usable = present & (gauge > 0) & jnp.isfinite(spread * gauge)
-        return jax.tree.map(functools.partial(jnp.where, usable), fitted, self)
+        # Should rounding ever leave a factor indefinite, the layer would stop. It starts afresh.
+        usable = (gauge > 0) & (energy > 0) & jnp.isfinite(spread * gauge)
+        left, right = (jnp.eye(len(f), dtype=f.dtype) if f.ndim == 2 else f for f in self[:2])
+        restarted = KroneckerMass(left, right, 0 * self.spread, 0 * self.rest, self.speed)
+        return optax.tree.where(present, optax.tree.where(usable, fitted, restarted), self)
 
     def energy_and_velocity(self, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
         direction = _apply(self.right, _apply(self.left, momentum, 0, _APPLY), 1, _APPLY)

@@ -187,6 +187,16 @@ def test_100_000_steps_with_a_dead_layer_and_dead_rows():
     assert updates["dead"].ravel() @ grads["dead"].ravel() < 0
 
 
+def test_an_indefinite_factor_is_replaced():
+    grads = hard_history("dead row", steps=1)[0]
+    _, state = DENSE.update(grads, DENSE.init(grads))
+    mass = optax.tree.get(state, "mass")["root"]
+    state = jax.tree.map(lambda leaf: -leaf if leaf is mass.left else leaf, state)
+    for _ in range(2):
+        updates, state = DENSE.update(grads, state)
+    assert np.sum(updates * grads) < -10
+
+
 X = rng.normal(size=(64, 5)).astype(np.float32)
 
 

@@ -11,6 +11,8 @@ from benchmarks.race.methods import CONTESTANTS, METHODS, Setting
 
 WORKLOADS = ("transformer", "mlp", "burgers", "cnn")
 TRIALS = 20
+# Burgers' error is so noisy that the first search can be at a budget far from the one needed.
+SECOND_SEARCH = {"burgers": 14}
 RETRIALS = 5
 TUNING_SEED = 0
 FRESH_SEEDS = (1, 2, 3)
@@ -62,27 +64,32 @@ def tune(workload: str, method: str, steps: int, trials: int, axes: int = 3) -> 
     return search.tune(score, start(workload, method), trials, axes)
 
 
-def target(workload: str) -> float:
-    """What tuned AdamW reaches with the full budget."""
-    steps = _budget(workload, 0)
-    return fresh_score(workload, "adamw", tune(workload, "adamw", steps, TRIALS).setting, steps)
+def _tune_again(workload: str, method: str, near: Setting, steps: int) -> search.Tuned:
+    score = functools.partial(runs.score, workload, method, steps=steps, seed=TUNING_SEED)
+    return search.tune(score, near, SECOND_SEARCH[workload])
 
 
 @functools.cache
-def entry(workload: str, method: str) -> Entry:
-    """Tunes a method near the budget it needs, then finds that budget on fresh seeds."""
-    goal = target(workload)
+def _adamw(workload: str) -> Entry:
+    steps = _budget(workload, 0)
+    searches = [tune(workload, "adamw", steps, TRIALS)]
+    if workload in SECOND_SEARCH:
+        searches.append(_tune_again(workload, "adamw", searches[0].setting, steps))
+    scores = {tuned: fresh_score(workload, "adamw", tuned.setting, steps) for tuned in searches}
+    best = min(scores, key=scores.__getitem__)
+    return Entry(best, steps, {steps: scores[best]})
 
-    def untuned_reaches(rung: int) -> bool:
-        setting, steps = start(workload, method), _budget(workload, rung)
-        return runs.score(workload, method, setting, steps, TUNING_SEED) <= goal
 
-    if method == "adamw":
-        steps = _budget(workload, 0)
-        return Entry(tune(workload, method, steps, TRIALS), steps, {steps: goal})
-    rung = 3 if METHODS[method].rate is None else _last_rung_reached(untuned_reaches, 3) + 1
-    tuned = tune(workload, method, _budget(workload, rung), TRIALS)
-    curve: dict[int, float] = {}
+def target(workload: str) -> float:
+    """What tuned AdamW reaches with the full budget."""
+    return min(_adamw(workload).curve.values())
+
+
+def _steps_to_target(
+    workload: str, method: str, tuned: search.Tuned, rung: int
+) -> tuple[Entry, int]:
+    """Also returns the rung of the largest budget that fell short."""
+    goal, curve = target(workload), {}
 
     def reaches(rung: int) -> bool:
         steps = _budget(workload, rung)
@@ -91,12 +98,30 @@ def entry(workload: str, method: str) -> Entry:
 
     rung = _last_rung_reached(reaches, rung)
     if rung < 0:
-        return Entry(tuned, math.inf, curve)
+        return Entry(tuned, math.inf, curve), 0
     enough, short = _budget(workload, rung), _budget(workload, rung + 1)
-    if not math.isfinite(curve.get(short, math.inf)):
-        return Entry(tuned, enough, curve)
-    share = math.log(goal / curve[enough]) / math.log(curve[short] / curve[enough])
-    return Entry(tuned, enough * (short / enough) ** share, curve)
+    share = math.log(goal / curve[enough]) / math.log(curve.get(short, math.inf) / curve[enough])
+    return Entry(tuned, enough * (short / enough) ** share, curve), rung + 1
+
+
+@functools.cache
+def entry(workload: str, method: str) -> Entry:
+    """Tunes a method near the budget it needs, then finds that budget on fresh seeds."""
+
+    def untuned_reaches(rung: int) -> bool:
+        setting, steps = start(workload, method), _budget(workload, rung)
+        return runs.score(workload, method, setting, steps, TUNING_SEED) <= target(workload)
+
+    if method == "adamw":
+        return _adamw(workload)
+    tunable = METHODS[method].rate is not None
+    rung = _last_rung_reached(untuned_reaches, 3) + 1 if tunable else 3
+    tuned = tune(workload, method, _budget(workload, rung), TRIALS)
+    first, rung = _steps_to_target(workload, method, tuned, rung)
+    if not tunable or workload not in SECOND_SEARCH:
+        return first
+    tuned = _tune_again(workload, method, tuned.setting, _budget(workload, rung))
+    return min(first, _steps_to_target(workload, method, tuned, rung)[0], key=lambda e: e.steps)
 
 
 def retuned_score(workload: str, method: str, near: Setting, steps: int) -> float:
