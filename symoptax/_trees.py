@@ -114,13 +114,14 @@ def inner(x: Tree, y: Tree, axis_name: AxisName = None) -> jax.Array:
 
 def scaled_squared_norm(tree: Tree, axis_name: AxisName = None) -> tuple[jax.Array, jax.Array]:
     """Returns s and ‖s·tree‖², where s is 1 unless the plain sum of squares overflows."""
-    plain = inner(tree, tree, axis_name)
+    # The barriers stop XLA from sharing, and so storing, a widened copy or a broadcast of a leaf.
+    apart = jax.tree.map(lambda x: jax.lax.optimization_barrier(x) if x.itemsize < 4 else x, tree)
+    plain = inner(apart, apart, axis_name)
     # A fixed power of two fits any finite input, and needs no pass to find the largest entry.
     narrowest = min((jnp.finfo(wide_dtype(x)).maxexp for x in jax.tree.leaves(tree)), default=128)
     small = 2.0 ** (-narrowest * 5 // 8)
 
     def rescaled() -> tuple[jax.Array, jax.Array]:
-        # The barrier stops XLA from sharing, and so storing, one broadcast per shape.
         scaled = jax.tree.map(lambda x: scale(*jax.lax.optimization_barrier((small, x))), tree)
         return jnp.full_like(plain, small), inner(scaled, scaled, axis_name)
 

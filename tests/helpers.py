@@ -19,7 +19,7 @@ def svrg_psgd(learning_rate, momentum_dtype=None):
 # Each factory, with a rate that suits `loss` below.
 OPTIMIZERS = {
     "psgd": (symoptax.psgd, 0.25),
-    "ksgd": (symoptax.ksgd, 0.0625),
+    "ksgd": (symoptax.ksgd, 0.25),
     "esgd": (symoptax.esgd, 0.25),
     "sg_symp": (symoptax.sg_symp, 0.25),
     "sg_symp_adapt": (symoptax.sg_symp_adapt, 1.0),

@@ -213,9 +213,9 @@ def test_psgd_keeps_one_buffer_and_needs_no_temporary_above_one_leaf():
     state = optimizer.init(params)
     assert optax.tree.size(state) == optax.tree.size(params) + 1
 
-    def advance(grads, state, params):
+    def advance(params, state, grads):
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state
 
-    compiled = jax.jit(advance, donate_argnums=(1, 2)).lower(params, state, params).compile()
+    compiled = jax.jit(advance, donate_argnums=(0, 1)).lower(params, state, params).compile()
     assert compiled.memory_analysis().temp_size_in_bytes <= 1.1 * leaf_bytes

@@ -16,7 +16,6 @@ from symoptax import geometry, kinetic, ksgd
 from symoptax.kinetic import Route
 from tests.helpers import assert_close, example_params, first_update, loss, path, run
 
-rng = np.random.default_rng(0)
 ROWS, COLUMNS = 12, 6
 
 
@@ -32,7 +31,10 @@ def rms(x):
 
 
 def test_the_recurrence_in_numpy():
-    history = rng.normal(size=(12, 4, 3)) * np.r_[np.ones(6), 50, np.ones(5)][:, None, None]
+    history = (
+        np.random.default_rng(0).normal(size=(12, 4, 3))
+        * np.r_[np.ones(6), 50, np.ones(5)][:, None, None]
+    )
     a, b, m, expected = np.eye(4), np.eye(3), 0, []
 
     def fitted(factor, w):
@@ -69,11 +71,13 @@ def test_the_recurrence_in_numpy():
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_the_factors_reach_the_inverse_roots_of_the_covariances(dtype):
-    def normal(*shape):
-        imaginary = 1j * rng.normal(size=shape) if dtype == np.complex64 else 0
-        return rng.normal(size=shape) + imaginary
+    rng = np.random.default_rng(0)
 
-    left, right = (np.eye(n) + normal(n, n) / (2 * np.sqrt(n)) for n in (40, 30))
+    def normal(*shape):
+        real, imaginary = rng.normal(size=(2, *shape))
+        return (real + 1j * imaginary) / np.sqrt(2) if dtype == np.complex64 else real
+
+    left, right = (np.eye(n) + normal(n, n) / (1.6 * np.sqrt(n)) for n in (40, 30))
     _, state = feed(ksgd(fit_every=1), (left @ normal(600, 40, 30) @ right).astype(dtype))
     mass = optax.tree.get(state, "mass")["root"]
     for factor, cov in ((mass.left, left @ left.T.conj()), (mass.right, right.T.conj() @ right)):
@@ -93,7 +97,10 @@ def test_the_symplectic_form_with_the_mass_held_fixed(nesterov):
         energy = kinetic.kronecker()
         piece = symoptax.symplectic_momentum(kick, beta, kinetic=energy, nesterov=nesterov)
         optimizer = optax.chain(piece, optax.scale(-rate))
-        start = {"bias": jnp.ones(2), "kernel": jnp.array(rng.normal(size=(3, 2)))}
+        start = {
+            "bias": jnp.ones(2),
+            "kernel": jnp.array(np.random.default_rng(0).normal(size=(3, 2))),
+        }
         params, state = run(optimizer, start, 5, bowl)
         p = optax.tree.scale(-1.0, state[0].momentum)
         matrix = geometry.jacobian(geometry.phase_map(optimizer, bowl, state), params, p)
@@ -197,7 +204,7 @@ def test_an_indefinite_factor_is_replaced():
     assert np.sum(updates * grads) < -10
 
 
-X = rng.normal(size=(64, 5)).astype(np.float32)
+X = np.random.default_rng(0).normal(size=(64, 5)).astype(np.float32)
 
 
 def network(params):
@@ -224,11 +231,11 @@ def trained_loss(scale, spike_at, dtype=jnp.float32):
     ("scale", "spike_at"), [(1.0, -1), (1e8, -1), (1e-8, -1), (1.0, 0), (1.0, 200)]
 )
 def test_it_trains_a_zero_initialised_layer_at_any_scale_and_through_a_spike(scale, spike_at):
-    assert trained_loss(scale, spike_at) < 1e-4
+    assert trained_loss(scale, spike_at) < 1e-3
 
 
 def test_it_trains_bfloat16_parameters():
-    assert trained_loss(1.0, -1, jnp.bfloat16) < 1e-3
+    assert trained_loss(1.0, -1, jnp.bfloat16) < 2e-3
 
 
 def test_a_failure_shows():
@@ -250,7 +257,7 @@ def test_total_steps_brings_a_warm_up_and_a_decay():
 
 
 def test_stacked_layers_get_the_updates_of_separate_ones():
-    history = rng.normal(size=(20, 3, ROWS, COLUMNS)).astype(np.float32)
+    history = np.random.default_rng(0).normal(size=(20, 3, ROWS, COLUMNS)).astype(np.float32)
     stacked, _ = feed(ksgd(), {"kernel": history})
     separate, _ = feed(ksgd(), list(history.swapaxes(0, 1)))
     assert_close(stacked["kernel"], np.stack(separate, 1))

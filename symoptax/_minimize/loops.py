@@ -91,7 +91,9 @@ class Loops:
         done = ~first.grad.any() if self.tol is None else first.grad_norm <= self.tol
         status = _first_of((~first.finite, Status.BAD_START), (done, Status.CONVERGED))
         zero = jnp.zeros((), jnp.int32)
-        return Run(zero, status, first, history, tuning.Curvature(x, x[0], x[0]), x, zero)
+        return Run(
+            zero, status, first, history, tuning.Curvature(x, x[0], x[0], jnp.array(True)), x, zero
+        )
 
     def _measure(
         self, run: Run, at: Snapshot, mass: Mass, restart: jax.Array, noise: jax.Array
@@ -172,7 +174,7 @@ class Loops:
             run, old, state = carry
             noise = self._noise(run)
             if self.tol is None:
-                run = self._measure(run, old, mass, run.epochs == 0, noise)
+                run = self._measure(run, old, mass, jnp.array(False), noise)
             new, state, drawn = self._inner_loop(optimizer, state, to_tree, old, old.x, noise)
             run = self._record(run, new, new.finite, drawn, noise)
             improved = _improves(new, run.best)

@@ -111,8 +111,8 @@ def minimize(
         ...     x, y = batch
         ...     return jnp.mean((x @ w - y) ** 2)
         >>> result = symoptax.minimize(loss, np.zeros(2), (x, y))
-        >>> print(result.converged, result.params.round(3))
-        True [ 2. -3.]
+        >>> print(result.converged, *(f"{w:.3f}" for w in result.params))
+        True 2.000 -3.000
     """
     examples = count_examples(data)
     if not examples:

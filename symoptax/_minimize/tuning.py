@@ -26,6 +26,7 @@ class Curvature(NamedTuple):
     direction: jax.Array
     largest: jax.Array
     noise: jax.Array
+    guessed: jax.Array
 
 
 def measure_curvature(
@@ -39,6 +40,7 @@ def measure_curvature(
     group_size: int,
 ) -> Curvature:
     """Continues a power iteration. The spread over small groups of examples gives the noise."""
+    restart |= previous.guessed
 
     def power_step(index: jax.Array, old: Curvature) -> Curvature:
         products = jax.vmap(lambda i: problem.hessian_product(x, groups(i), old.direction))(
@@ -54,13 +56,14 @@ def measure_curvature(
             velocity / largest,
             weight * largest + (1 - weight) * old.largest,
             weight * noise + (1 - weight) * old.noise,
+            jnp.array(False),
         )
         return optax.tree.where(jnp.isfinite(noise) & (largest > 0), new, old)
 
     velocity = mass.velocity(grad)
     # Stands only if the loss is flat: the first step is then about as long as x.
     guess = jnp.linalg.norm(velocity) / jnp.maximum(jnp.linalg.norm(x), 1)
-    fresh = Curvature(velocity / jnp.sqrt(inner(grad, velocity)), guess, guess)
+    fresh = Curvature(velocity / jnp.sqrt(inner(grad, velocity)), guess, guess, jnp.array(True))
     start = optax.tree.where(restart, fresh, previous)
     return jax.lax.fori_loop(0, jnp.where(restart, 6, 2), power_step, start)
 
