@@ -24,19 +24,22 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def interleaved(
-    calls: Mapping[str, Callable[[], Any]], rounds: int = 9, at_least: float = 0.05
+    calls: Mapping[str, Callable[[], Any]], rounds: int = 9, at_least: float = 0.05, pause: float = 0.0
 ) -> dict[str, float]:
-    """Median seconds per call. Contestants take turns, so that a slow spell hits them all."""
+    """Median seconds per call. Contestants take turns, so that a slow spell hits them all.
+
+    `pause` is a wait before each turn, in which another library's idle threads stop spinning.
+    """
     repeats = {}
     for name, call in calls.items():
         once = seconds(call)
         repeats[name] = max(1, round(at_least / (seconds(call) if once < 1 else once)))
 
-    def repeated(name: str) -> None:
-        for _ in range(repeats[name]):
-            jax.block_until_ready(calls[name]())
+    def turn(name: str) -> float:
+        time.sleep(pause)
+        return sum(seconds(calls[name]) for _ in range(repeats[name]))
 
-    samples = [{n: seconds(lambda n=n: repeated(n)) for n in calls} for _ in range(rounds)]
+    samples = [{n: turn(n) for n in calls} for _ in range(rounds)]
     return {n: statistics.median(sample[n] for sample in samples) / repeats[n] for n in calls}
 
 

@@ -13,7 +13,8 @@ from symoptax._trees import Tree
 Shape = tuple[int, ...]
 
 _VECTOR_NAMES = {"bias", "b", "scale", "offset", "gamma", "beta"}
-_HEAD_INPUTS = {"query", "key", "value", "q", "k", "v", "q_proj", "k_proj", "v_proj"}
+_QUERIES_AND_KEYS = {"query", "key", "q", "k", "q_proj", "k_proj"}
+_HEAD_INPUTS = _QUERIES_AND_KEYS | {"value", "v", "v_proj"}
 _HEAD_OUTPUTS = {"out", "o", "o_proj", "out_proj"}
 _LONGEST_DENSE = 4096
 _WIDE = 100
@@ -131,6 +132,11 @@ def _default_routes(shapes: dict[str, Shape]) -> dict[str, Route]:
         # A whitened step of this size has a spectral norm of √(outputs/inputs), and so changes a
         # layer's output by the same amount at any width (Yang, Simon and Bernstein, 2023).
         speed = math.sqrt(min(1, layer.outputs / layer.inputs) / layer.inputs)
+        # In a wide layer the signal fills few directions, so the same size is a longer step. Queries
+        # and keys need more care still, since their product can saturate the attention.
+        speed *= min(1, math.sqrt(128 / min(layer.inputs, layer.outputs)))
+        if _names(name)[0] in _QUERIES_AND_KEYS:
+            speed = min(speed, 8 / layer.inputs)
         # The outputs of a wide hidden layer pass one by one through an activation, and gain too
         # little from a dense factor to pay for it.
         hidden = layer.outputs >= max(layer.inputs, _WIDE) and _names(name)[0] not in _HEAD_INPUTS

@@ -74,9 +74,9 @@ def test_roles_in_a_language_model():
     )
     assert tied["Embed_0/embedding"].speed < untied["Embed_0/embedding"].speed
     assert untied["head/kernel"] == Route(0, 1, 4 / 256, (True, True))
-    assert untied["MLP_0/Dense_0/kernel"] == Route(0, 1, 1 / 16, (True, False))
-    assert untied["MLP_0/Dense_1/kernel"] == Route(0, 1, 1 / 64, (True, True))
-    assert untied["MultiHeadDotProductAttention_0/key/kernel"] == Route(0, 1, 1 / 16, (True, True))
+    assert untied["MLP_0/Dense_0/kernel"] == Route(0, 1, pytest.approx(2**-4.5), (True, False))
+    assert untied["MLP_0/Dense_1/kernel"] == Route(0, 1, pytest.approx(2**-6.5), (True, True))
+    assert untied["MultiHeadDotProductAttention_0/key/kernel"] == Route(0, 1, 8 / 256, (True, True))
 
 
 def test_gpt_2_gets_a_diagonal_vocabulary_and_under_twice_the_state_of_adam():

@@ -95,7 +95,7 @@ def measure(problem: Problem) -> dict[str, Any]:
         print(name, results.get(name), flush=True)
     jax.clear_caches()
     first = {name: measuring.seconds(call) for name, call in calls.items()}
-    for name, seconds in measuring.interleaved(calls, rounds=5).items():
+    for name, seconds in measuring.interleaved(calls, rounds=5, pause=0.2).items():
         results[name].update(seconds=seconds, compile=max(0, first[name] - seconds))
     return results
 

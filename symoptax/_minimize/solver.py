@@ -93,7 +93,7 @@ def minimize(
         args: Further arrays for `loss_fn`. New values need no new compilation.
         optimizer: An Optax optimizer to run inside `svrg` in place of the automatic one, with no
             tuning and no going back. `optax.sgd(rate, momentum)` gives the paper's algorithm.
-        batch_size: By default about the square root of the number of examples.
+        batch_size: By default a few dozen, which suits a CPU. Accelerators want more.
         inner_steps: The steps between snapshots. By default, one pass over the data.
         max_epochs: The most snapshots to take after the first.
         tol: Stop once the norm of the full gradient is at most this. By default, stop once it is
@@ -120,7 +120,8 @@ def minimize(
     if not isinstance(args, tuple):
         raise TypeError(f"`args` must be a tuple, as in `args=(value,)`, but is {args!r}.")
     if batch_size is None:
-        batch_size = math.isqrt(examples)
+        # Small batches need the fewest epochs. Below about 48 rows, a step's overhead dominates.
+        batch_size = min(math.isqrt(examples), max(48, round(1.5 * examples ** (1 / 3))))
     batch_size = min(examples, _arguments.positive_integer("batch_size", batch_size))
     if inner_steps is None:
         inner_steps = max(_FEWEST_STEPS, examples // batch_size)
