@@ -35,8 +35,8 @@ PEERS: dict[str, Factory] = {
 }
 NEAREST = dict.fromkeys(("esgd", "sg_symp", "sg_symp_adapt", "sg_symp_warm", "svrg_cm"), "sgd")
 NEAREST |= dict.fromkeys(("psgd", "sg_symp_adv", "rgd"), "clipped sgd") | {"ksgd": "muon"}
-# The large model leaves out the variants that differ from ESGD only in their scalars.
-ONLY_SMALL = ("sg_symp", "sg_symp_adapt", "sg_symp_warm")
+# The large model leaves out the variants that differ from SG-Symp only in their scalars.
+ONLY_SMALL = ("sg_symp_adapt", "sg_symp_warm")
 
 
 def _value_fn(params: Any) -> jax.Array:

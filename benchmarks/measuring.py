@@ -24,7 +24,10 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def interleaved(
-    calls: Mapping[str, Callable[[], Any]], rounds: int = 9, at_least: float = 0.05, pause: float = 0.0
+    calls: Mapping[str, Callable[[], Any]],
+    rounds: int = 9,
+    at_least: float = 0.05,
+    pause: float = 0.0,
 ) -> dict[str, float]:
     """Median seconds per call. Contestants take turns, so that a slow spell hits them all.
 

@@ -52,7 +52,7 @@ def nine_tasks() -> str:
     for task in tqdm(PAPER_TASKS, "tuned"):
         scores = {method: paper_scores(task, method) for method in _TUNED}
         best = min(scores, key=lambda method: np.mean(scores[method]))
-        cells = {m: spread(s) if np.isfinite(s).all() else "diverged" for m, s in scores.items()}
+        cells = {method: spread(losses) for method, losses in scores.items()}
         rows.append({"task": task} | cells | {best: f"**{cells[best]}**"})
     return measuring.table(rows)
 
@@ -68,12 +68,14 @@ def section_4_4() -> str:
     entries += [
         (f"{m}, tuned", None, paper_scores(task, m)) for m in ("adamw", "sgd", "esgd", "ksgd")
     ]
+    default = np.median(entries[0][2])
     return measuring.table(
         [
             {
                 "method (eta0, alpha, clip)": name,
                 "the paper": printed and f"{printed:.4f} ({printed / entries[0][1] - 1:+.1%})",
-                "ours": f"{spread(ours)} ({np.mean(ours) / np.mean(entries[0][2]) - 1:+.1%})",
+                "ours": spread(ours),
+                "our median": f"{np.median(ours):.4f} ({np.median(ours) / default - 1:+.1%})",
             }
             for name, printed, ours in entries
         ]

@@ -54,6 +54,8 @@ def tuned(task: training.Task, build: Build, rate: float) -> np.ndarray:
 
 def spread(values: Any) -> str:
     """The mean and the standard deviation over seeds."""
+    if not np.isfinite(values).all():
+        return f"diverged on {np.sum(~np.isfinite(values))} of {len(values)}"
     return f"{np.mean(values):.4f} ± {np.std(values, ddof=1):.4f}"
 
 
