@@ -132,8 +132,8 @@ def _default_routes(shapes: dict[str, Shape]) -> dict[str, Route]:
         # A whitened step of this size has a spectral norm of √(outputs/inputs), and so changes a
         # layer's output by the same amount at any width (Yang, Simon and Bernstein, 2023).
         speed = math.sqrt(min(1, layer.outputs / layer.inputs) / layer.inputs)
-        # In a wide layer the signal fills few directions, so the same size is a longer step. Queries
-        # and keys need more care still, since their product can saturate the attention.
+        # In a wide layer the signal fills few directions, so the same size is a longer step.
+        # Queries and keys need more care still, since their product can saturate the attention.
         speed *= min(1, math.sqrt(128 / min(layer.inputs, layer.outputs)))
         if _names(name)[0] in _QUERIES_AND_KEYS:
             speed = min(speed, 8 / layer.inputs)
