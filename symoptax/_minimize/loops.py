@@ -142,9 +142,8 @@ class Loops:
         gain = _trees.inner(at.grad, mass.velocity(at.grad)) / run.curvature.largest
         # What a gradient step would gain, against what rounding x can lose, and against the loss.
         rounding = eps**2 * run.curvature.largest * mass.squared_length(at.x)
-        return gain <= rounding + eps**1.5 * jnp.abs(at.loss) + eps**3 * jnp.abs(
-            run.history.loss[0]
-        )
+        negligible = eps**1.5 * jnp.abs(at.loss) + eps**3 * jnp.abs(run.history.loss[0])
+        return jnp.isfinite(rounding) & (gain <= rounding + negligible)
 
     def _record(
         self, run: Run, new: Snapshot, kept: jax.Array, drawn: jax.Array, noise: jax.Array
