@@ -14,6 +14,9 @@ from symoptax._arguments import AxisName, Scalar
 Tree = Any
 Node = TypeVar("Node")
 
+# JAX's default is bfloat16 on a TPU and TF32 on a GPU.
+matmul = functools.partial(jnp.matmul, precision="highest")
+
 
 def is_none(node: Any) -> bool:
     """An `is_leaf` that stops at the None which marks a leaf that does not train."""

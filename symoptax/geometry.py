@@ -177,7 +177,7 @@ def _pulled_back(jacobian: jax.typing.ArrayLike) -> tuple[jax.Array, jax.Array]:
     matrix = jnp.asarray(jacobian)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) % 2:
         raise ValueError(f"Expected a 2n×2n matrix from `jacobian`, but got shape {matrix.shape}.")
-    form = jnp.matmul(matrix.T, _omega(matrix), precision="highest")
+    form = _trees.matmul(matrix.T, _omega(matrix))
     return form, _omega(jnp.eye(len(matrix), dtype=matrix.dtype))
 
 

@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from symoptax._minimize.finite_sum import FiniteSum
-from symoptax._trees import Tree
+from symoptax._trees import Tree, matmul
 
 _DENSE_UP_TO = 512
 _RANK = 128
 _SCALING_PASSES = 4
 _IGNORED_SCALE_RATIO = 10.0
-
-_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class Mass(NamedTuple):
@@ -30,15 +28,15 @@ class Mass(NamedTuple):
     def velocity(self, momentum: jax.Array) -> jax.Array:
         def fitted() -> jax.Array:
             scaled = self.scales * momentum
-            weights = (self.inverse - self.rest) * _matmul(self.basis, scaled)
-            return self.scales * (self.rest * scaled + _matmul(weights, self.basis))
+            weights = (self.inverse - self.rest) * matmul(self.basis, scaled)
+            return self.scales * (self.rest * scaled + matmul(weights, self.basis))
 
         return jax.lax.cond(self.fitted, fitted, lambda: momentum)
 
     def squared_length(self, x: jax.Array) -> jax.Array:
         """xᵀMx."""
         scaled = x / self.scales
-        squares = _matmul(self.basis, scaled) ** 2
+        squares = matmul(self.basis, scaled) ** 2
         outside = jnp.maximum(0, jnp.sum(scaled**2) - squares.sum())
         return jnp.sum(squares / self.inverse) + jnp.where(self.rest > 0, outside / self.rest, 0)
 
@@ -105,10 +103,10 @@ def fit_mass(
         span = jnp.linalg.qr(hessian_times(jax.random.normal(basis_key, span.shape, x.dtype)).T)[
             0
         ].T
-    curvatures, rotation = jnp.linalg.eigh(_matmul(hessian_times(span), span.T))
+    curvatures, rotation = jnp.linalg.eigh(matmul(hessian_times(span), span.T))
     relative = jnp.abs(curvatures) / jnp.abs(curvatures).max()
     inverse = 1 / jnp.maximum(relative, 10 * jnp.finfo(x.dtype).eps)
     rest = inverse.max() if rank < size else jnp.zeros((), x.dtype)
-    fitted = Mass(jnp.array(True), scales, _matmul(rotation.T, span), inverse, rest)
+    fitted = Mass(jnp.array(True), scales, matmul(rotation.T, span), inverse, rest)
     # Where there is no curvature at all, the old mass stays.
     return jax.tree.map(functools.partial(jnp.where, jnp.isfinite(inverse).all()), fitted, mass)

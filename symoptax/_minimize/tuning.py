@@ -1,6 +1,5 @@
 """Chooses each epoch's step, momentum and starting point from measured curvature."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,12 +11,10 @@ from symoptax._kinetic import Kinetic
 from symoptax._minimize.finite_sum import FiniteSum
 from symoptax._minimize.mass import Mass
 from symoptax._momentum import symplectic_momentum
-from symoptax._trees import Tree, inner
+from symoptax._trees import Tree, inner, matmul
 
 GROUPS = 8
 _SECANTS = 4
-
-_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class Curvature(NamedTuple):
@@ -50,7 +47,7 @@ def measure_curvature(
         product, velocity = products.mean(0), velocities.mean(0)
         largest = jnp.sqrt(inner(product, velocity))
         variance = inner(products - product, velocities - velocity) / (GROUPS - 1)
-        noise = group_size * variance / jnp.abs(_matmul(products, old.direction)).mean()
+        noise = group_size * variance / jnp.abs(matmul(products, old.direction)).mean()
         weight = jnp.where(restart & (index < 2), 1.0, 0.5)
         new = Curvature(
             velocity / largest,
@@ -104,10 +101,10 @@ class Secants(NamedTuple):
 
         It does for the flattest directions what conjugate gradients would, at no further pass.
         """
-        hessian = _matmul(self.moves, self.changes.T)
+        hessian = matmul(self.moves, self.changes.T)
         scales = jnp.where(jnp.diag(hessian) > 0, jax.lax.rsqrt(jnp.diag(hessian)), 0)
         curvatures, basis = jnp.linalg.eigh(scales * hessian * scales[:, None])
         basis *= scales[:, None]
         inverse = jnp.where(curvatures > 0.02, 1 / curvatures, 0)  # Below that it is mostly error.
-        weights = inverse * _matmul(_matmul(self.moves, grad), basis)
-        return -_matmul(_matmul(basis, weights), self.moves)
+        weights = inverse * matmul(matmul(self.moves, grad), basis)
+        return -matmul(matmul(basis, weights), self.moves)
