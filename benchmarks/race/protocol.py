@@ -56,17 +56,18 @@ def start(workload: str, method: str) -> Setting:
     return Setting(METHODS[method].rate or 0.0, 0.1, decay)
 
 
+def _search(
+    workload: str, method: str, near: Setting, steps: int, trials: int, axes: int = 3
+) -> search.Tuned:
+    score = functools.partial(runs.score, workload, method, steps=steps, seed=TUNING_SEED)
+    return search.tune(score, near, trials, axes)
+
+
 def tune(workload: str, method: str, steps: int, trials: int, axes: int = 3) -> search.Tuned:
     """Searches at one budget."""
     if METHODS[method].rate is None:
         return search.Tuned(Setting(0.0, 0.0, 0.0), True)
-    score = functools.partial(runs.score, workload, method, steps=steps, seed=TUNING_SEED)
-    return search.tune(score, start(workload, method), trials, axes)
-
-
-def _tune_again(workload: str, method: str, near: Setting, steps: int) -> search.Tuned:
-    score = functools.partial(runs.score, workload, method, steps=steps, seed=TUNING_SEED)
-    return search.tune(score, near, SECOND_SEARCH[workload])
+    return _search(workload, method, start(workload, method), steps, trials, axes)
 
 
 @functools.cache
@@ -74,7 +75,9 @@ def _adamw(workload: str) -> Entry:
     steps = _budget(workload, 0)
     searches = [tune(workload, "adamw", steps, TRIALS)]
     if workload in SECOND_SEARCH:
-        searches.append(_tune_again(workload, "adamw", searches[0].setting, steps))
+        searches.append(
+            _search(workload, "adamw", searches[0].setting, steps, SECOND_SEARCH[workload])
+        )
     scores = {tuned: fresh_score(workload, "adamw", tuned.setting, steps) for tuned in searches}
     best = min(scores, key=scores.__getitem__)
     return Entry(best, steps, {steps: scores[best]})
@@ -120,14 +123,16 @@ def entry(workload: str, method: str) -> Entry:
     first, rung = _steps_to_target(workload, method, tuned, rung)
     if not tunable or workload not in SECOND_SEARCH:
         return first
-    tuned = _tune_again(workload, method, tuned.setting, _budget(workload, rung))
+    tuned = _search(
+        workload, method, tuned.setting, _budget(workload, rung), SECOND_SEARCH[workload]
+    )
     return min(first, _steps_to_target(workload, method, tuned, rung)[0], key=lambda e: e.steps)
 
 
 def retuned_score(workload: str, method: str, near: Setting, steps: int) -> float:
     """The score on fresh seeds after a short search of the rate alone."""
-    score = functools.partial(runs.score, workload, method, steps=steps, seed=TUNING_SEED)
-    return fresh_score(workload, method, search.tune(score, near, RETRIALS, axes=1).setting, steps)
+    tuned = _search(workload, method, near, steps, RETRIALS, axes=1)
+    return fresh_score(workload, method, tuned.setting, steps)
 
 
 def ablation(workload: str, method: str) -> float:
