@@ -21,7 +21,7 @@ def number(
     is taken because `optax.inject_hyperparams` makes numbers complex for complex parameters.
     """
     bounds = f"[{low:g}, {high:g}{')' if high == math.inf and not infinite else ']'}"
-    numeric = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
+    numeric = isinstance(value, int | float | np.bool_ | np.number | np.ndarray | jax.Array)
     if not numeric or np.ndim(value):
         raise ValueError(
             f"`{name}` must be one number in {bounds}, but is {value!r}. To try several values "

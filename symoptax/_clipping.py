@@ -18,7 +18,7 @@ _SPIKE = 3.0
 
 
 @functools.partial(jax.jit, static_argnames="axis_name")
-def _clip(grads: optax.Updates, max_norm: Scalar, axis_name: AxisName) -> optax.Updates:
+def clipped(grads: optax.Updates, max_norm: Scalar, axis_name: AxisName) -> optax.Updates:
     scale, squared = _trees.scaled_squared_norm(grads, axis_name)
     active = squared > jnp.square(max_norm * scale)
     # Selecting before the root and the quotient keeps derivatives finite at 0 and at infinity.
@@ -51,7 +51,7 @@ def clip_by_norm(
     """
     limit = _arguments.number("max_norm", max_norm, infinite=True)
     _arguments.one_of("scope", scope, SCOPES)
-    clip = functools.partial(_clip, max_norm=limit, axis_name=axis_name)
+    clip = functools.partial(clipped, max_norm=limit, axis_name=axis_name)
     if scope == "leaf":
         clip = functools.partial(jax.tree.map, clip)
     return guarded(optax.stateless(lambda grads, _: clip(grads)))

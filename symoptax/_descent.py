@@ -113,17 +113,18 @@ def ksgd(
         g ← normalize_by_running_norm(g)
         β = max(0, 1 - alpha/√t)
         m ← βm + (1 - β)g
-        θ ← θ - learning_rate·(∇K(βm + (1 - β)g) + weight_decay·θ)
+        d = m + min(1, alpha/2)·(1 - β)(g - m)
+        θ ← θ - learning_rate·(∇K(d) + weight_decay·θ)
 
     Each layer's step is sized by its width and role, so one rate serves narrow and wide models.
-    A step costs two matrix products per weight, and about eight more when the mass is fitted.
+    A step costs two matrix products per weight, and about ten more when the mass is fitted.
 
     Args:
         learning_rate: Useful values for training from scratch lie between 0.01 and 0.3. By default
-            it is min(0.06, 2.5/√total_steps), or 0.01 without `total_steps`.
+            it is min(0.05, 2/√total_steps), or 0.01 without `total_steps`.
         total_steps: If given, the rate rises linearly over the first 5% of these steps and then
             falls linearly to zero, where it stays.
-        alpha: The friction. About 1 suits full batches, and 2 to 8 minibatches.
+        alpha: The friction. About 0.5 suits full batches, and 2 to 8 minibatches.
         weight_decay: Decoupled, as in `optax.adamw`.
         mask: Which leaves decay: a tree of booleans, or a function from parameters to one.
         routing: Overrides of how leaves are viewed as matrices. See `symoptax.kinetic.routes`.
@@ -146,17 +147,18 @@ def ksgd(
         steps = _arguments.number("total_steps", total_steps, low=1)
         peak = _arguments.schedule(
             "learning_rate",
-            jnp.minimum(0.06, 2.5 / steps**0.5) if learning_rate is None else learning_rate,
+            jnp.minimum(0.05, 2 / steps**0.5) if learning_rate is None else learning_rate,
         )
         rate = _schedules.rise_and_fall(peak, steps)
     else:
         rate = 0.01 if learning_rate is None else learning_rate
-    beta = _schedules.friction(_arguments.number("alpha", alpha, low=0.01), sqrt_decay(1.0))
+    friction = _arguments.number("alpha", alpha, low=0.01)
+    beta = _schedules.friction(friction, sqrt_decay(1.0))
     momentum = symplectic_momentum(
         lambda count: 1 - beta(count),
         beta,
         kinetic=kronecker(routing=routing, fit_every=fit_every),
-        nesterov=True,
+        nesterov=jnp.minimum(1, friction / 2),  # It damps too, so it goes with the friction.
         momentum_dtype=momentum_dtype,
     )
     # Normalising comes after widening, since the result can be too small for float16.
@@ -193,4 +195,7 @@ def svrg_cm(
     """
     decay = _arguments.number_or_schedule("momentum", momentum, 1)
     heavy_ball = symplectic_momentum(1.0, decay, momentum_dtype=momentum_dtype)
-    return svrg(_descend(heavy_ball, learning_rate, weight_decay, mask))
+    # As a plain transformation it asks for no value, which saves an eager call a pass of the loss.
+    return svrg(
+        optax.GradientTransformation(*_descend(heavy_ball, learning_rate, weight_decay, mask))
+    )

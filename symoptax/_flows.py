@@ -5,7 +5,9 @@ displacement is minus the step.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
 
 from symoptax import _trees
 from symoptax._arguments import Scalar
@@ -13,11 +15,15 @@ from symoptax._trees import Tree
 
 
 class Particle(NamedTuple):
-    """A particle during one step, in which the gradient and the mass are fixed."""
+    """A particle during one step, in which the gradient is fixed.
+
+    `velocity` maps the momentum and the mass to ∇K, and to the mass that it used.
+    """
 
     momentum: Tree
     grads: Tree
-    velocity: Callable[[Tree], Tree]
+    mass: Any
+    velocity: Callable[[Tree, Any], tuple[Tree, Any]]
     displacement: Tree = None
 
     def damp(self, decay: Scalar) -> "Particle":
@@ -30,12 +36,10 @@ class Particle(NamedTuple):
 
     def drift(self, size: Scalar | None = None) -> "Particle":
         """The flow of the kinetic energy, for unit time by default. It preserves the form."""
-        move = self.velocity(self.momentum)
-        if self.displacement is not None:
-            move = _trees.add_scaled(self.displacement, 1.0 if size is None else size, move)
-        elif size is not None:
+        move, mass = self.velocity(self.momentum, self.mass)
+        if size is not None:
             move = _trees.scale(size, move)
-        return self._replace(displacement=move)
+        return self._replace(displacement=move, mass=mass)
 
 
 Word = Callable[[Particle, Scalar, Scalar], Particle]
@@ -46,10 +50,11 @@ def euler(particle: Particle, size: Scalar, decay: Scalar) -> Particle:
     return particle.damp(decay).kick(size).drift()
 
 
-def look_ahead(particle: Particle, size: Scalar, decay: Scalar) -> Particle:
-    """Drifts with the momentum that the same gradient would give one step later."""
+def look_ahead(particle: Particle, size: Scalar, decay: Scalar, share: Scalar) -> Particle:
+    """Drifts with the momentum that the same gradient would give a share of a step later."""
     kicked = particle.damp(decay).kick(size)
-    return euler(kicked, size, decay)._replace(momentum=kicked.momentum)
+    ahead = euler(kicked, share * size, 1 - share * (1 - decay))
+    return ahead._replace(momentum=kicked.momentum)
 
 
 def leapfrog_opening(particle: Particle, size: Scalar, decay: Scalar) -> Particle:
@@ -63,10 +68,18 @@ def leapfrog_closing(particle: Particle, size: Scalar, decay: Scalar) -> Particl
 
 
 def single_gradient(particle: Particle, size: Scalar, decay: Scalar) -> Particle:
-    """A leapfrog step that closes with the gradient it opened with."""
-    return leapfrog_opening(particle, size, decay).damp(decay).kick(size / 2)
+    """A leapfrog step that closes with the gradient it opened with.
+
+    It finds the drift by undoing the closing, so that XLA need not copy the old momentum. That
+    magnifies rounding by 1/decay, so below √eps the old momentum's share of the drift is dropped.
+    """
+    closed = particle.damp(decay).kick(size / 2).damp(decay).kick(size / 2)
+    reversible = decay**2 > jnp.finfo(_trees.real_dtype(particle.grads)).eps
+    undo = reversible / jnp.where(reversible, decay, 1)
+    midway = closed.damp(undo).kick(jnp.where(reversible, -undo, 1) * size / 2)
+    return midway.drift(size)._replace(momentum=closed.momentum)
 
 
-def position_leapfrog(particle: Particle, size: Scalar, decay: Scalar) -> Particle:
-    """Drift, kick, drift with friction between steps, seen from the point of the kick."""
-    return particle.kick(size).drift().damp(decay).drift()
+def damping(particle: Particle, size: Scalar, decay: Scalar) -> Particle:
+    """Friction alone."""
+    return particle.damp(decay)

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import optax
 
 from symoptax import _arguments, _flows, _schedules
-from symoptax._arguments import AxisName
-from symoptax._clipping import clip_by_norm
+from symoptax._arguments import AxisName, Scalar
+from symoptax._clipping import clipped
 from symoptax._guard import guarded
-from symoptax._kinetic import relativistic
+from symoptax._kinetic import relativistic, two_relativistic_drifts
 from symoptax._momentum import integrator
 
 
-def _downhill(*pieces: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    return guarded(optax.chain(*pieces, optax.scale(-1.0)))
+def _downhill(piece: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    return guarded(optax.chain(piece, optax.scale(-1.0)))
 
 
 def esgd(
@@ -84,14 +84,16 @@ def sg_symp(
     return _downhill(integrator(_flows.single_gradient, size, decay, momentum_dtype=momentum_dtype))
 
 
-def _adaptive(learning_rate: Any, alpha: Any, **options: Any) -> optax.GradientTransformation:
+def _adaptive(
+    word: _flows.Word, learning_rate: Any, alpha: Any, **options: Any
+) -> optax.GradientTransformationExtraArgs:
     rate = _arguments.schedule("learning_rate", learning_rate)
 
     def size(count: jax.Array) -> jax.Array:
         return rate(count) * _schedules.sqrt_decay(1.0)(count)
 
     decay = _schedules.friction(_arguments.number("alpha", alpha), size)
-    return integrator(_flows.single_gradient, size, decay, **options)
+    return _downhill(integrator(word, size, decay, **options))
 
 
 def sg_symp_adapt(
@@ -101,7 +103,7 @@ def sg_symp_adapt(
     momentum_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`sg_symp` on PSGD's schedules: ε = learning_rate/√t and β = clamp(1 - alpha·ε, 0, 1)."""
-    return _downhill(_adaptive(learning_rate, alpha, momentum_dtype=momentum_dtype))
+    return _adaptive(_flows.single_gradient, learning_rate, alpha, momentum_dtype=momentum_dtype)
 
 
 def sg_symp_adv(
@@ -117,11 +119,14 @@ def sg_symp_adv(
     The paper names this variant without defining it. The definition is ours.
     """
     limit = _arguments.number("clip", jnp.inf if clip is None else clip, infinite=True)
-    return _downhill(
-        clip_by_norm(limit, axis_name=axis_name),
-        _adaptive(
-            learning_rate, alpha, restart=True, axis_name=axis_name, momentum_dtype=momentum_dtype
-        ),
+
+    # A clip keeps the sign that restarts go by. Coming second, it needs no copy of the gradient.
+    def word(particle: _flows.Particle, size: Scalar, decay: Scalar) -> _flows.Particle:
+        grads = clipped(particle.grads, limit, axis_name)
+        return _flows.single_gradient(particle._replace(grads=grads), size, decay)
+
+    return _adaptive(
+        word, learning_rate, alpha, restart=True, axis_name=axis_name, momentum_dtype=momentum_dtype
     )
 
 
@@ -172,12 +177,21 @@ def rgd(
     References:
         França, Sulam, Robinson and Vidal, Conformal Symplectic and Relativistic Optimization, 2020.
     """
+    curvature = _arguments.number("delta", delta)
+
+    def kick_and_drifts(particle: _flows.Particle, size: Scalar, decay: Scalar) -> _flows.Particle:
+        kicked = particle.kick(size)
+        move = two_relativistic_drifts(kicked.momentum, decay, curvature, axis_name)
+        return kicked._replace(displacement=move)
+
+    # The damping waits for the next step, so that the momentum that drifts is the one stored.
     return _downhill(
         integrator(
-            _flows.position_leapfrog,
+            kick_and_drifts,
             _arguments.schedule("learning_rate", learning_rate),
             _arguments.schedule("momentum", momentum, 1),
-            kinetic=relativistic(delta, axis_name=axis_name),
+            closing=_flows.damping,
+            kinetic=relativistic(curvature, axis_name=axis_name),
             momentum_dtype=momentum_dtype,
         )
     )

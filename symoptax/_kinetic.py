@@ -9,25 +9,28 @@ import jax.numpy as jnp
 
 from symoptax import _arguments, _trees
 from symoptax._arguments import AxisName, Scalar
+from symoptax._statistics import inverse_root
 from symoptax._trees import Tree
 
 
 class Kinetic(NamedTuple):
     """An even function K of the momentum, which may have a mass that it learns.
 
-    Leaves that do not train are None in every tree that these functions get.
+    Every tree that these functions get has the form of the one that `init` got, with None for the
+    leaves that cannot train, and zeros for any that has no gradient at this step.
 
     Attributes:
         value: `(momentum, mass) -> K`.
         velocity: `(momentum, mass) -> ∇K`, a tree like the momentum.
         init: `params -> mass`. The mass is any pytree, and is kept in the optimizer's state.
-        adapt: `(mass, grads, count) -> mass`, called at the start of every step.
+        adapt: `(mass, grads, momentum, count) -> mass`, called once a step, with the momentum
+            that is about to drift.
     """
 
     value: Callable[[Tree, Any], jax.Array]
     velocity: Callable[[Tree, Any], Tree]
     init: Callable[[Tree], Any] = lambda params: None
-    adapt: Callable[[Any, Tree, jax.Array], Any] = lambda mass, grads, count: mass
+    adapt: Callable[[Any, Tree, Tree, jax.Array], Any] = lambda mass, grads, momentum, count: mass
 
 
 def newtonian() -> Kinetic:
@@ -41,6 +44,16 @@ def _relativistic(momentum: Tree, delta: Scalar, axis_name: AxisName) -> tuple[j
     lorentz = jnp.sqrt(scale**2 + delta * squared)
     velocity = _trees.scale(1 / lorentz, _trees.scale(scale, momentum))
     return squared / (scale + lorentz) / scale, velocity
+
+
+@functools.partial(jax.jit, static_argnames="axis_name")
+def two_relativistic_drifts(
+    momentum: Tree, decay: Scalar, delta: Scalar, axis_name: AxisName
+) -> Tree:
+    """∇K(p) + ∇K(decay·p), which are parallel and so need only one norm."""
+    scale, squared = _trees.scaled_squared_norm(momentum, axis_name)
+    gain = sum(share * inverse_root(scale**2 + delta * share**2 * squared) for share in (1, decay))
+    return _trees.scale(gain, _trees.scale(scale, momentum))
 
 
 def relativistic(delta: jax.typing.ArrayLike = 1.0, *, axis_name: AxisName = None) -> Kinetic:

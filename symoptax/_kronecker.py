@@ -1,9 +1,6 @@
-"""The kinetic energy that gives every leaf of a tree its own learnt mass."""
+"""The kinetic energy that gives every layer of a model its own learnt mass."""
 
-import collections
 import functools
-import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,47 +12,46 @@ from symoptax._kinetic import Kinetic
 from symoptax._masses import DiagonalMass, KroneckerMass
 from symoptax._routing import Route, Routing, leaf_name, routes
 from symoptax._schedules import step_number
+from symoptax._stacks import Leaves, Stack, stacks
 from symoptax._trees import Tree
 
-Masses = dict[str, DiagonalMass | KroneckerMass]
+Masses = dict[str, Any]
 
 _LONGEST_GAP = 32
+_SMALL_STACK = 2**22
 _GOLDEN_FRACTION = 2654435769  # 2³²/φ
 
 
-def _key(path: tuple[Any, ...]) -> str:
-    return leaf_name(path).replace("/", ":")  # Checkpointers make file names of keys.
+def _key(owner: str | Stack) -> str:
+    """A stack goes by the name of its first kernel."""
+    name = owner if isinstance(owner, str) else owner.members[0].kernel
+    return name.replace("/", ":")  # Checkpointers make file names of keys.
 
 
-def _new_mass(param: jax.Array, route: Route) -> DiagonalMass | KroneckerMass:
-    dtype = _trees.real_dtype(param)
-    zeros = jnp.zeros_like(param, dtype)
-    zero = zeros.sum()  # Carries the parameter's mesh to the arrays that are made from it.
-    if not route.rows:
-        return DiagonalMass(zeros, zero + route.speed)
-    stack, rest = param.shape[: route.stack], param.shape[route.stack :]
-
-    def factor(length: int, dense: bool) -> jax.Array:
-        one = jnp.eye(length, dtype=_trees.wide_dtype(param)) if dense else jnp.zeros(length, dtype)
-        return jnp.broadcast_to(one, stack + one.shape) + zero.astype(one.dtype)
-
-    lengths = math.prod(rest[: route.rows]), math.prod(rest[route.rows :])
-    left, right = map(factor, lengths, route.dense)
-    scalars = (zero + jnp.full(stack, value, dtype) for value in (0, 0, route.speed))
-    return KroneckerMass(left, right, *scalars)
+def _by_name(tree: Tree) -> Leaves:
+    return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _as_matrices(mass: KroneckerMass, leaf: jax.Array) -> jax.Array:
-    return leaf.reshape(*mass.speed.shape, mass.left.shape[-1], mass.right.shape[-1])
+def _new_masses(params: Leaves, chosen: dict[str, Route]) -> Masses:
+    def zero(name: str) -> jax.Array:  # Carries a parameter's mesh to the arrays made from it.
+        return jnp.zeros_like(params[name], _trees.real_dtype(params[name])).sum()
+
+    masses: Masses = {
+        _key(name): DiagonalMass(jnp.zeros_like(params[name], zero(name).dtype), zero(name) + speed)
+        for name, (_, rows, speed, *_) in chosen.items()
+        if not rows
+    }
+    for stack in stacks(params, chosen):
+        speeds = [jnp.full(m.shape[0], chosen[m.kernel].speed) for m in stack.members]
+        like = jax.eval_shape(stack.gather, jax.tree.map(_without_mesh, params))
+        mass = KroneckerMass.create(like, stack.dense, jnp.concatenate(speeds))
+        origin = zero(stack.members[0].kernel)
+        masses[_key(stack)] = jax.tree.map(lambda x, o=origin: x + o.astype(x.dtype), mass)
+    return masses
 
 
-def _per_layer(method: Callable[..., Any], mass: Any, leaf: jax.Array) -> Any:
-    """Calls a method of the mass on each matrix that a leaf holds."""
-    if isinstance(mass, DiagonalMass):
-        return method(mass, leaf)
-    for _ in mass.speed.shape:
-        method = jax.vmap(method)
-    return method(mass, _as_matrices(mass, leaf))
+def _without_mesh(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 
 
 def _sharded_like(like: Tree, function: Callable[..., Tree], *args: Any) -> Tree:
@@ -67,79 +63,100 @@ def _sharded_like(like: Tree, function: Callable[..., Tree], *args: Any) -> Tree
     return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*args)
 
 
-@jax.jit
-def _track(mass: Any, grad: jax.Array, count: jax.Array) -> Any:
-    def track(mass: Any, grad: jax.Array, count: jax.Array) -> Any:
-        return _per_layer(lambda mass, grad: mass.track(grad, count), mass, _trees.widen(grad))
-
-    return _sharded_like(mass, track, mass, grad, count)
-
-
-def _fit(masses: dict[str, KroneckerMass], grads: dict[str, jax.Array]) -> dict[str, KroneckerMass]:
-    """Fits layers of one shape in one loop, so that a deep model compiles like a shallow one."""
-    groups: dict[tuple, dict[str, Any]] = collections.defaultdict(dict)
-    for key, mass in masses.items():
-        layer = mass, _as_matrices(mass, _trees.widen(grads[key]))
-        groups[tuple((x.shape, x.dtype) for x in jax.tree.leaves(layer))][key] = layer
-    fitted: dict[str, KroneckerMass] = {}
-    for group in groups.values():
-        stacked = jax.tree.map(lambda *x: jnp.stack(x), *group.values())
-        results = jax.lax.map(lambda layer: _per_layer(KroneckerMass.fit, *layer), stacked)
-        fitted |= {
-            key: jax.tree.map(operator.itemgetter(i), results) for i, key in enumerate(group)
-        }
-    return fitted
+def _usual_gap(masses: Masses, count: jax.Array) -> jax.Array:
+    """A fit costs in proportion to a matrix's side, and matters less as the mass settles."""
+    factors = jax.tree.leaves([mass[:2] for mass in _trees.find(KroneckerMass, masses)])
+    sides = [factor.shape[-1] for factor in factors]
+    return jnp.minimum(jnp.sqrt(step_number(count) * max(sides, default=1)) / 45, _LONGEST_GAP)
 
 
-@jax.jit
-def _energy_and_velocity(mass: Any, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
-    def evaluate(mass: Any, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
-        energy, velocity = _per_layer(type(mass).energy_and_velocity, mass, momentum)
-        return energy.sum(), velocity.reshape(momentum.shape)
-
-    return _sharded_like((mass.speed.sum(), momentum), evaluate, mass, _trees.widen(momentum))
+def _fit_rate(count: jax.Array, gap: jax.Array) -> jax.Array:
+    """The first fits go further, and so do rare ones. The others would only add noise."""
+    return jnp.clip(0.07 * jnp.sqrt(jnp.maximum(gap, 1)), step_number(count) ** -0.5, 0.2)
 
 
-@jax.jit
-def _adapt(masses: Masses, grads: Tree, count: jax.Array, fit_every: Any) -> Masses:
-    named = {_key(path): grad for path, grad in jax.tree.leaves_with_path(grads)}
-    tracked = {key: _track(masses[key], grad, count) for key, grad in named.items()}
-    matrices = {key: mass for key, mass in tracked.items() if isinstance(mass, KroneckerMass)}
-    if fit_every is None:
-        # A fit costs in proportion to a matrix's side, and matters less as the mass settles.
-        sides = [f.shape[-1] for m in matrices.values() for f in m[:2] if f.ndim > m.speed.ndim + 1]
-        gap = jnp.sqrt(step_number(count) * max(sides, default=1)) / 45
-        fit_every = jnp.minimum(gap, _LONGEST_GAP)
-    # The golden rotation spaces fits evenly, but never in step with a period of the gradients.
+def _is_due(count: jax.Array, gap: jax.Array) -> jax.Array:
+    """The golden rotation spaces fits evenly, but never in step with a period of the gradients."""
     phase = (count.astype(jnp.uint32) * jnp.uint32(_GOLDEN_FRACTION)).astype(jnp.float32) / 2.0**32
-    fitted = jax.lax.cond(
-        phase * fit_every <= 1,
-        lambda: _sharded_like(matrices, _fit, matrices, named) if matrices else {},
-        lambda: matrices,
-    )
-    return masses | tracked | fitted
+    return phase * gap <= 1
 
 
-def _part(index: int, momentum: Tree, masses: Masses) -> Tree:
-    return jax.tree.map_with_path(
-        lambda path, leaf: _energy_and_velocity(masses[_key(path)], leaf)[index], momentum
-    )
+def _fit(
+    masses: KroneckerMass, grads: jax.Array, momentum: jax.Array, rate: jax.Array
+) -> KroneckerMass:
+    """Fits small layers at once, to save time, and large ones in turn and in place."""
+    if grads.size <= _SMALL_STACK and len(grads) > 1:
+        return jax.vmap(KroneckerMass.fit, (0, 0, 0, None))(masses, grads, momentum, rate)
+
+    def fit_layer(index: jax.Array, masses: KroneckerMass) -> KroneckerMass:
+        layer = jax.tree.map(lambda leaf: leaf[index], (masses, grads, momentum))
+        fitted = KroneckerMass.fit(*layer, rate)
+        return jax.tree.map(lambda old, new: old.at[index].set(new), masses, fitted)
+
+    return jax.lax.fori_loop(0, len(grads), fit_layer, masses)
 
 
-_velocity = jax.jit(functools.partial(_part, 1))
+@functools.partial(jax.jit, static_argnums=0)
+def _adapt(
+    layout: tuple[Stack, ...],
+    masses: Masses,
+    grads: Leaves,
+    momentum: Leaves,
+    count: jax.Array,
+    fit_every: Any,
+) -> Masses:
+    def adapt(masses: Masses, grads: Leaves, momentum: Leaves, count: Any, gap: Any) -> Masses:
+        matrices = {_key(stack): masses[_key(stack)] for stack in layout}
+        stacked = {_key(stack): (stack.gather(grads), stack.gather(momentum)) for stack in layout}
+        due = _is_due(count, gap)
+        rate = jnp.where(due, _fit_rate(count, gap), 0)
+        fitted = jax.lax.cond(
+            _trees.in_any_lane(due),
+            lambda: {key: _fit(mass, *stacked[key], rate) for key, mass in matrices.items()},
+            lambda: matrices,
+        )
+        return fitted | {
+            _key(name): masses[_key(name)].track(_trees.widen(grad), count)
+            for name, grad in grads.items()
+            if isinstance(masses.get(_key(name)), DiagonalMass)
+        }
+
+    gap = _usual_gap(masses, count) if fit_every is None else fit_every
+    return _sharded_like(masses, adapt, masses, grads, momentum, count, gap)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _energy_and_velocity(
+    layout: tuple[Stack, ...], masses: Masses, momentum: Leaves
+) -> tuple[jax.Array, Leaves]:
+    def evaluate(masses: Masses, momentum: Leaves) -> tuple[jax.Array, Leaves]:
+        total, velocities = 0.0, {}
+        for stack in layout:
+            energies, velocity = jax.vmap(KroneckerMass.energy_and_velocity)(
+                masses[_key(stack)], stack.gather(momentum)
+            )
+            total += energies.sum()
+            velocities |= stack.scatter(velocity, momentum)
+        for name in sorted(momentum.keys() - velocities.keys()):
+            energy, velocities[name] = masses[_key(name)].energy_and_velocity(momentum[name])
+            total += energy
+        return jnp.asarray(total), velocities
+
+    scalar = next(iter(masses.values())).speed.sum()
+    return _sharded_like((scalar, momentum), evaluate, masses, _trees.widen(momentum))
 
 
 def kronecker(*, routing: Routing = None, fit_every: jax.typing.ArrayLike | None = None) -> Kinetic:
     """A mass for each layer, learnt so that stiff and flat directions move at the same pace.
 
     A matrix has the inverse mass p ↦ ApB and the energy K ∝ √(p·ApB + rest), so its velocity has
-    the steady size that its `Route` gives, and falls to zero with the momentum. Biases and scales
-    have a diagonal Newtonian mass. The momentum should be an average of gradients, as it is when
-    `kick` is `1 - decay`.
+    the steady size that its `Route` gives, and falls to zero with the momentum. A bias is one more
+    row of its kernel, and other vectors have a diagonal Newtonian mass. The momentum should be an
+    average of gradients, as it is when `kick` is `1 - decay`.
 
     Args:
         routing: Overrides of the routes. See `routes`.
-        fit_every: The mean number of steps between fits of the dense factors. By default it starts
+        fit_every: The mean number of steps between fits of the factors. By default it starts
             at 1 and grows to 32, sooner for wider layers.
 
     References:
@@ -149,21 +166,26 @@ def kronecker(*, routing: Routing = None, fit_every: jax.typing.ArrayLike | None
     """
     gap = None if fit_every is None else _arguments.number("fit_every", fit_every)
 
-    def init(params: Tree) -> Masses | jax.Array:
-        chosen = routes(params, routing)
-        masses = {
-            _key(path): _new_mass(param, chosen[leaf_name(path)])
-            for path, param in jax.tree.leaves_with_path(params)
-        }
-        # `optax.tree.map_params` starts from an empty tree, and needs a leaf in the masses' place.
-        return masses or jnp.zeros(())
+    def layout(tree: Tree) -> tuple[Stack, ...]:
+        return stacks(_by_name(tree), routes(tree, routing))
 
-    def adapt(masses: Masses, grads: Tree, count: jax.Array) -> Masses:
-        return _adapt(masses, grads, count, gap) if jax.tree.leaves(grads) else masses
+    def init(params: Tree) -> Masses | jax.Array:
+        # `optax.tree.map_params` starts from an empty tree, and needs a leaf in the masses' place.
+        if not jax.tree.leaves(params):
+            return jnp.zeros(())
+        return _new_masses(_by_name(params), routes(params, routing))
+
+    def adapt(masses: Masses, grads: Tree, momentum: Tree, count: jax.Array) -> Masses:
+        if not jax.tree.leaves(grads):
+            return masses
+        return _adapt(layout(grads), masses, _by_name(grads), _by_name(momentum), count, gap)
+
+    def evaluate(momentum: Tree, masses: Masses) -> tuple[jax.Array, Tree]:
+        if not jax.tree.leaves(momentum):
+            return jnp.zeros(()), momentum
+        energy, velocities = _energy_and_velocity(layout(momentum), masses, _by_name(momentum))
+        return energy, jax.tree.map_with_path(lambda path, _: velocities[leaf_name(path)], momentum)
 
     return Kinetic(
-        lambda p, masses: sum(jax.tree.leaves(_part(0, p, masses)), jnp.zeros(())),
-        _velocity,
-        init,
-        adapt,
+        lambda *point: evaluate(*point)[0], lambda *point: evaluate(*point)[1], init, adapt
     )

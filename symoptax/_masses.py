@@ -5,7 +5,7 @@ columns, are uncorrelated and of equal size. That is the whitening criterion of 
 preconditioned SGD, and has the fixed point of KL-Shampoo. It takes only matrix products.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import optax
 from symoptax import _trees
 from symoptax._statistics import fading_rate, inverse_root, running_mean
 
-_FIT_RATE = 0.15
+_FORESEEN = 0.9  # How much of the momentum is taken from a gradient before a fit.
 _LARGEST_FACTOR = 300.0  # Relative to its size along the gradient.
 _LAG = 0.2
 _RESTING_MOMENTUM = 0.02  # Relative to a gradient.
@@ -43,29 +43,29 @@ class DiagonalMass(NamedTuple):
         return _trees.inner(momentum, velocity) / 2, velocity
 
 
-def _apply(factor: jax.Array, matrix: jax.Array, axis: int, precision: str) -> jax.Array:
-    """Applies a dense factor, or a vector of variances, to one axis."""
-    if factor.ndim == 1:
-        weights = inverse_root(factor * inverse_root(factor.max()) ** 2)
-        return jnp.expand_dims(weights, 1 - axis) * matrix
-    pair = (factor, matrix) if axis == 0 else (matrix, factor)
-    return jnp.matmul(*pair, precision=precision)
+def _apply(factor: jax.Array | None, matrix: jax.Array, axis: int, precision: str) -> jax.Array:
+    if factor is None:
+        return matrix
+    return jnp.matmul(*((factor, matrix) if axis == 0 else (matrix, factor)), precision=precision)
 
 
 def _largest_squared_singular_value(matrix: jax.Array) -> jax.Array:
     """Power steps from the longest row, which make no error on a matrix of rank one."""
-    vector = matrix[jnp.argmax(jnp.sum(jnp.abs(matrix) ** 2, 1))].conj()
-    for _ in range(2):
-        vector *= inverse_root(_trees.inner(vector, vector))
-        image = jnp.matmul(matrix, vector, precision=_APPLY)
-        vector = jnp.matmul(image.conj(), matrix, precision=_APPLY).conj()
-    return jnp.linalg.norm(vector)
+
+    def power_step(_: int, vector: jax.Array) -> jax.Array:
+        image = jnp.matmul(matrix, vector / jnp.linalg.norm(vector), precision=_APPLY)
+        return jnp.matmul(image.conj(), matrix, precision=_APPLY).conj()
+
+    longest_row = matrix[jnp.argmax(jnp.sum(jnp.abs(matrix) ** 2, 1))].conj()
+    return jnp.linalg.norm(jax.lax.fori_loop(0, 2, power_step, longest_row))
 
 
-def _whiten_further(factor: jax.Array, white: jax.Array, peak: jax.Array) -> jax.Array:
+def _whiten_further(
+    factor: jax.Array, white: jax.Array, rate: jax.Array, peak: jax.Array
+) -> jax.Array:
     """Moves a factor so that the rows of `white` come closer to a covariance of I."""
     rows, columns = white.shape
-    rate = jnp.minimum(_FIT_RATE, columns / peak) / 4
+    rate = jnp.minimum(rate, columns / peak) / 4
     # Counting a large factor as variance stops its growth along directions with no gradient.
     diagonal = 1 + rate * (1 - jnp.minimum(jnp.diag(factor).real / _LARGEST_FACTOR, 2))
 
@@ -82,72 +82,89 @@ class KroneckerMass(NamedTuple):
     """A matrix's mass. With q = mean(p·ApB), its energy is proportional to √(q + 0.02²·rest).
 
     So the step has a steady size, as in relativity, until the momentum is far below a gradient.
+    Along an axis with no factor, each slice has a q, and so a speed limit, of its own.
 
     Attributes:
-        left: A, or for a diagonal factor the variance of each row.
-        right: B, or the variance of each column.
-        spread: The typical mean((AGB)²)/q of a gradient, which sizes the step.
+        left: A, or None.
+        right: B, or None.
+        spread: The typical mean((ApB)²/q) of the momentum, which sizes the step.
         rest: The typical q of a gradient.
         speed: The root mean square of the step.
     """
 
-    left: jax.Array
-    right: jax.Array
+    left: jax.Array | None
+    right: jax.Array | None
     spread: jax.Array
     rest: jax.Array
     speed: jax.Array
 
-    def track(self, grad: jax.Array, count: jax.Array) -> "KroneckerMass":
-        """Follows the diagonal factors, which is cheap enough to do at every step."""
+    @classmethod
+    def create(cls, like: Any, dense: tuple[bool, bool], speeds: jax.Array) -> "KroneckerMass":
+        """The masses of an array (layers, rows, columns) before any fit."""
+        layers, *sides = like.shape
+        left, right = (
+            jnp.tile(jnp.eye(side, dtype=like.dtype), (layers, 1, 1)) if wanted else None
+            for side, wanted in zip(sides, dense, strict=True)
+        )
+        zeros = jnp.zeros(layers, _trees.real_dtype(like))
+        return cls(left, right, zeros, zeros, speeds.astype(zeros.dtype))
 
-        def tracked(factor: jax.Array, other_axis: int) -> jax.Array:
-            if factor.ndim == 2:
-                return factor
-            squares = jnp.mean(jnp.real(grad.conj() * grad), other_axis)
-            return running_mean(factor, squares, fading_rate(count))
+    def _quadratic(self, matrix: jax.Array, image: jax.Array) -> jax.Array:
+        """The q of each slice."""
+        axes = tuple(axis for axis, factor in enumerate(self[:2]) if factor is not None)
+        return jnp.mean(jnp.real(matrix.conj() * image), axes, keepdims=True)
 
-        return self._replace(left=tracked(self.left, 1), right=tracked(self.right, 0))
+    def _direction(self, matrix: jax.Array, precision: str) -> jax.Array:
+        return _apply(self.right, _apply(self.left, matrix, 0, precision), 1, precision)
 
-    def fit(self, grad: jax.Array) -> "KroneckerMass":
-        """One multiplicative step on the dense factors. A zero gradient changes nothing."""
-        present = _mean_product(grad, grad) >= jnp.finfo(self.rest.dtype).tiny
-        grad = jnp.where(present, grad, 1)  # Keeps NaN out of derivatives.
-        power = _mean_product(grad, grad)
-        unit = grad * inverse_root(power)
+    def fit(self, grad: jax.Array, momentum: jax.Array, rate: jax.Array) -> "KroneckerMass":
+        """One multiplicative step on the factors. A zero gradient or rate changes nothing."""
+        # Whitening a steady gradient would slow the very direction that leads downhill.
+        surprise = jnp.where(grad == 0, 0, grad - _FORESEEN * momentum)
+        power = _mean_product(surprise, surprise)
+        present = (power >= jnp.finfo(power.dtype).tiny) & (rate > 0)
+        unit = jnp.where(present, surprise * inverse_root(power), 1)  # Keeps NaN from derivatives.
         white, factors, gauge = unit, [], jnp.ones_like(power)
-        for axis, factor in enumerate((self.left, self.right)):
-            before, white = _mean_product(unit, white), _apply(factor, white, axis, _FIT)
-            # Only the product of the factors' sizes matters. Holding each at 1 along the gradient
-            # keeps both in range.
-            size = _mean_product(unit, white) / before if factor.ndim == 2 else 1.0
-            white, gauge = white / size, gauge * size
-            factors.append(factor / size)
-        energy, squares = _mean_product(unit, white), _mean_product(white, white)
-        white *= inverse_root(squares)
+        for axis, factor in enumerate(self[:2]):
+            if factor is not None:
+                # Only the product of the factors' sizes matters. Holding each at 1 along the
+                # gradient keeps both in range.
+                white = _apply(factor, white, axis, _FIT)
+                size = _mean_product(unit, white)
+                white, gauge, factor = white / size, gauge * size, factor / size
+            factors.append(factor)
+        if self.left is None or self.right is None:
+            white *= inverse_root(self._quadratic(unit, white) + _RESTING_MOMENTUM**2)
+        white *= inverse_root(_mean_product(white, white))
         peak = _largest_squared_singular_value(white)
         left, right = (
-            _whiten_further(factor, rows, peak) if factor.ndim == 2 else factor
+            None if factor is None else _whiten_further(factor, rows, rate, peak)
             for factor, rows in zip(factors, (white, white.T.conj()), strict=True)
         )
-        # A sparse gradient sizes the step by the entries that it moves.
-        spread = squares / energy / jnp.mean(grad != 0, dtype=power.dtype)
-        fitted = KroneckerMass(
-            left,
-            right,
-            running_mean(self.spread / gauge, spread, _LAG),
-            running_mean(self.rest / gauge, power * energy, _LAG),
-            self.speed,
-        )
+        rest = running_mean(self.rest / gauge, power, _LAG)
+        fitted = self._replace(left=left, right=right, rest=rest)
+        spread = fitted._spread_of(momentum)
+        fitted = fitted._replace(spread=running_mean(self.spread / gauge, spread, _LAG))
         # Should rounding ever leave a factor indefinite, the layer would stop. It starts afresh.
-        usable = (gauge > 0) & (energy > 0) & jnp.isfinite(spread * gauge)
-        left, right = (jnp.eye(len(f), dtype=f.dtype) if f.ndim == 2 else f for f in self[:2])
+        usable = (gauge > 0) & jnp.isfinite(spread * gauge)
+        left, right = jax.tree.map(lambda f: jnp.eye(len(f), dtype=f.dtype), self[:2])
         restarted = KroneckerMass(left, right, 0 * self.spread, 0 * self.rest, self.speed)
-        return optax.tree.where(present, optax.tree.where(usable, fitted, restarted), self)
+        after = optax.tree.where(present, optax.tree.where(usable, fitted, restarted), self)
+        return _trees.overlay(after, self)
+
+    def _spread_of(self, momentum: jax.Array) -> jax.Array:
+        """The mean of (ApB)²/q, in which slices count as far as they are in motion."""
+        direction = self._direction(momentum, _APPLY)
+        q = self._quadratic(momentum, direction)
+        weights = inverse_root(q + _RESTING_MOMENTUM**2 * self.rest) ** 2
+        return (
+            _mean_product(weights * direction, direction) * inverse_root(jnp.mean(weights * q)) ** 2
+        )
 
     def energy_and_velocity(self, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
-        direction = _apply(self.right, _apply(self.left, momentum, 0, _APPLY), 1, _APPLY)
+        direction = self._direction(momentum, _APPLY)
         rest = _RESTING_MOMENTUM**2 * self.rest
-        squared = _mean_product(momentum, direction) + rest
+        squared = self._quadratic(momentum, direction) + rest
         gain = self.speed * inverse_root(self.spread)
-        energy = gain * momentum.size * (squared * inverse_root(squared) - jnp.sqrt(rest))
+        energy = gain * momentum.size * jnp.mean(squared * inverse_root(squared) - jnp.sqrt(rest))
         return energy, gain * inverse_root(squared) * direction

@@ -1,5 +1,6 @@
 """Turns a word in the flows into an Optax transformation that keeps a momentum."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ class MomentumState(NamedTuple):
         count: The number of steps taken.
         momentum: A tree like the parameters, with the gradient's sign.
         mass: The kinetic energy's own state, or None.
-        unfinished: For ESGD, the ε and β of the step whose closing kick awaits the next gradient.
+        unfinished: For ESGD and RGD, the ε and β of the step whose closing is left to the next.
     """
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name, though tuples have a `count`.
@@ -46,7 +47,7 @@ class Probe(NamedTuple):
 
 
 def nothing_unfinished(momentum: Tree) -> jax.Array:
-    """The ε and β of a closing kick that does nothing."""
+    """The ε and β of a closing that does nothing."""
     return jnp.array([0, 1], _trees.real_dtype(momentum))
 
 
@@ -80,25 +81,31 @@ def integrator(
         check_gradients(grads, state.momentum)
         size, beta = step_size(state.count), decay(state.count)
         mass, unfinished = state.mass, state.unfinished
-        if not isinstance(given, Probe):
-            mass = kinetic.adapt(mass, grads, state.count)
+        whole = functools.partial(_trees.pad, whole=state.momentum)
 
-        momentum = _trees.restrict(state.momentum, grads)
-        start = _flows.Particle(momentum, grads, lambda p: kinetic.velocity(p, mass))
+        def velocity(momentum: Tree, mass: Any) -> tuple[Tree, Any]:
+            if not isinstance(given, Probe):
+                mass = kinetic.adapt(mass, whole(grads), whole(momentum), state.count)
+            return _trees.restrict(kinetic.velocity(whole(momentum), mass), grads), mass
+
+        start = _flows.Particle(_trees.restrict(state.momentum, grads), grads, mass, velocity)
         if closing and unfinished is not None:
             start = closing(start, unfinished[0], unfinished[1])
             unfinished = jnp.array([size, beta], unfinished.dtype)
         particle = start
         if restart:
-            uphill = _trees.inner(grads, start.velocity(start.momentum), axis_name) < 0
-            particle = start.damp(jnp.where(uphill, 0.0, 1.0))
+            uphill = _trees.inner(grads, velocity(start.momentum, mass)[0], axis_name) < 0
+            # The barrier keeps XLA from compiling the whole sum into the kernel of every leaf.
+            particle = start.damp(jax.lax.optimization_barrier(jnp.where(uphill, 0.0, 1.0)))
         particle = word(particle, size, beta)
 
         momentum = _trees.overlay(particle.momentum, state.momentum)
-        after = MomentumState(optax.safe_increment(state.count), momentum, mass, unfinished)
+        after = MomentumState(
+            optax.safe_increment(state.count), momentum, particle.mass, unfinished
+        )
         if not isinstance(given, Probe):
             return particle.displacement, after
-        readings = map(jnp.asarray, (kinetic.value(start.momentum, mass), size, beta))
+        readings = map(jnp.asarray, (kinetic.value(whole(start.momentum), mass), size, beta))
         return particle.displacement, _trees.overlay(Probe(after, start.momentum, *readings), given)
 
     return guarded(optax.GradientTransformation(init, update))
@@ -109,7 +116,7 @@ def symplectic_momentum(
     decay: optax.ScalarOrSchedule,
     *,
     kinetic: Kinetic = NEWTONIAN,
-    nesterov: bool = False,
+    nesterov: jax.typing.ArrayLike = False,
     restart: bool = False,
     momentum_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -122,7 +129,8 @@ def symplectic_momentum(
         kick: The weight of the gradient, a number or a schedule.
         decay: The share of the momentum that is kept, in [0, 1], a number or a schedule.
         kinetic: The kinetic energy K, from `symoptax.kinetic` or your own.
-        nesterov: Whether to look ahead, and emit `∇K(decay·m + kick·g)` at the new m.
+        nesterov: Whether to look ahead, and emit `∇K(decay·m + kick·g)` at the new m. A
+            number in [0, 1] looks that share of a step ahead.
         restart: Whether to drop the momentum before any step that it would carry uphill.
         momentum_dtype: The dtype that m is stored in. By default, at least float32.
 
@@ -142,8 +150,12 @@ def symplectic_momentum(
             f"`kinetic` must be a `symoptax.kinetic.Kinetic`, but is {kinetic!r}. "
             "Call the function that makes it, as in `kinetic=relativistic()`."
         )
+    word: _flows.Word = _flows.euler
+    if nesterov is not False:
+        share = _arguments.number("nesterov", nesterov, 1)
+        word = functools.partial(_flows.look_ahead, share=share)
     return integrator(
-        _flows.look_ahead if nesterov else _flows.euler,
+        word,
         _arguments.schedule("kick", kick),
         _arguments.schedule("decay", decay, 1),
         kinetic=kinetic,

@@ -1,7 +1,7 @@
 """Decides, from a weight's name and shape, how the Kronecker mass views it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +17,10 @@ _QUERIES_AND_KEYS = {"query", "key", "q", "k", "q_proj", "k_proj"}
 _HEAD_INPUTS = _QUERIES_AND_KEYS | {"value", "v", "v_proj"}
 _HEAD_OUTPUTS = {"out", "o", "o_proj", "out_proj"}
 _LONGEST_DENSE = 4096
+_SHORT_TABLE = 256  # A batch reaches too few rows of a longer one to fit their factor.
 _WIDE = 100
 _VECTOR_SPEED = 0.2
+_TOP_SPEED = 0.3
 
 
 class Route(NamedTuple):
@@ -30,13 +32,16 @@ class Route(NamedTuple):
             and each entry has a mass of its own.
         speed: The root mean square of a matrix's step at a learning rate of 1, or of a vector's
             under a steady gradient.
-        dense: Whether the factor of the rows, and of the columns, is dense rather than diagonal.
+        dense: Whether the rows, and the columns, have a factor. Those that have none are scaled
+            one by one.
+        bias: Whether the layer's bias joins the matrix, as the weight of one more input.
     """
 
     stack: int
     rows: int
     speed: float
     dense: tuple[bool, bool] = (False, False)
+    bias: bool = False
 
 
 Routing = dict[str, Route] | Callable[[str, Shape, Route], Route] | None
@@ -47,7 +52,6 @@ class _Layer(NamedTuple):
     rows: int
     inputs: int
     outputs: int
-    transposed: bool = False
 
 
 def _fits(length: int) -> bool:
@@ -89,6 +93,17 @@ def _names(name: str) -> tuple[str, str]:
     return module, leaf
 
 
+def input_axis(name: str) -> int:
+    """Which axis of a kernel's matrix is the input. Equinox's `weight` puts the output first."""
+    return int(_names(name)[1] == "weight")
+
+
+def bias_of(name: str, leaves: Container[str]) -> str | None:
+    """The bias beside a kernel."""
+    folder = name[: name.rfind("/") + 1]
+    return next((folder + leaf for leaf in ("bias", "b") if folder + leaf in leaves), None)
+
+
 def _is_embedding(name: str, shape: Shape) -> bool:
     module, leaf = _names(name)
     return len(shape) > 1 and (
@@ -98,15 +113,15 @@ def _is_embedding(name: str, shape: Shape) -> bool:
 
 def _layer(name: str, shapes: dict[str, Shape]) -> _Layer | None:
     """Reads a leaf as a linear map, if it is one."""
-    shape, (module, leaf), folder = shapes[name], _names(name), name[: name.rfind("/") + 1]
-    bias = shapes.get(f"{folder}bias", shapes.get(f"{folder}b"))
+    shape, (module, leaf) = shapes[name], _names(name)
+    bias = shapes.get(bias_of(name, shapes) or "")
     if leaf in _VECTOR_NAMES or len(shape) < 2 or math.prod(shape) < 2:
         return None
-    if leaf == "weight":  # Equinox puts the output first: (stack, out, in), or (out, in, window).
+    if input_axis(name):  # (stack, out, in), or (out, in, window).
         if "norm" in module or bias == shape:
             return None
         stack = len(shape) - 2 if bias == shape[:-1] else 0
-        return _Layer(stack, 1, math.prod(shape[stack + 1 :]), shape[stack], transposed=True)
+        return _Layer(stack, 1, math.prod(shape[stack + 1 :]), shape[stack])
     named, fitting = _split_by_name(shape, module), _split_by_bias(shape, bias)
     stack, rows = named if named in fitting or not fitting else fitting[0]
     return _Layer(
@@ -126,12 +141,14 @@ def _default_routes(shapes: dict[str, Shape]) -> dict[str, Route]:
             # A model with no readout may use the table as one, and then it must move slowly.
             *index, width = tables[name]
             speed = (8 if readout else 3) / math.sqrt(width)
-            return Route(0, len(index), speed, (_fits(math.prod(index)), _fits(width)))
+            return Route(0, len(index), speed, (1 < math.prod(index) <= _SHORT_TABLE, _fits(width)))
         if (layer := layers[name]) is None:
             return Route(0, 0, _VECTOR_SPEED)
         # A whitened step of this size has a spectral norm of √(outputs/inputs), and so changes a
         # layer's output by the same amount at any width (Yang, Simon and Bernstein, 2023).
-        speed = math.sqrt(min(1, layer.outputs / layer.inputs) / layer.inputs)
+        # Layers that narrow only a little, unlike a classifier, can go faster.
+        ratio = layer.outputs / layer.inputs
+        speed = min(max(math.sqrt(ratio), min(1, 4 * ratio)) / math.sqrt(layer.inputs), _TOP_SPEED)
         # In a wide layer the signal fills few directions, so the same size is a longer step.
         # Queries and keys need more care still, since their product can saturate the attention.
         speed *= min(1, math.sqrt(128 / min(layer.inputs, layer.outputs)))
@@ -142,14 +159,32 @@ def _default_routes(shapes: dict[str, Shape]) -> dict[str, Route]:
         hidden = layer.outputs >= max(layer.inputs, _WIDE) and _names(name)[0] not in _HEAD_INPUTS
         if name == readout:
             speed, hidden = min(speed, 4 / layer.inputs), False
-        dense = _fits(layer.inputs), _fits(layer.outputs) and not hidden
-        return Route(layer.stack, layer.rows, speed, dense[::-1] if layer.transposed else dense)
+        dense = layer.inputs <= _LONGEST_DENSE, _fits(layer.outputs) and not hidden
+        sides = dense[::-1] if input_axis(name) else dense
+        return Route(layer.stack, layer.rows, speed, sides, bias=dense[0])
 
     return {name: route(name) for name in shapes}
 
 
+def _join_biases(routes: dict[str, Route], shapes: dict[str, Shape], free: set[str]) -> dict:
+    """Gives each `free` bias to the first kernel that asks for it and fits it."""
+    joined = dict(routes)
+    for name, route in routes.items():
+        if route.bias:
+            shape, bias, split = shapes[name], bias_of(name, shapes), route.stack + route.rows
+            outputs = shape[:split] if input_axis(name) else shape[: route.stack] + shape[split:]
+            if route.rows and bias in free and math.prod(shapes[bias]) == math.prod(outputs):
+                free = free - {bias}
+                del joined[bias]
+            else:
+                joined[name] = route._replace(bias=False)
+    return joined
+
+
 def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
     """The route of each leaf that trains, by name. Print it to see what `ksgd` will do.
+
+    A bias that joins its kernel is not listed. One whose route you change keeps a mass of its own.
 
     Args:
         params: The parameters, or their shapes from `jax.eval_shape`.
@@ -160,14 +195,13 @@ def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
         >>> params = {"query": {"kernel": jnp.zeros((64, 4, 16)), "bias": jnp.zeros((4, 16))}}
         >>> for name, route in symoptax.kinetic.routes(params).items():
         ...     print(name, route)
-        query/bias Route(stack=0, rows=0, speed=0.2, dense=(False, False))
-        query/kernel Route(stack=0, rows=1, speed=0.125, dense=(True, True))
+        query/kernel Route(stack=0, rows=1, speed=0.125, dense=(True, True), bias=True)
     """
     leaves = [pair for pair in jax.tree.leaves_with_path(params) if _trees.can_train(pair[1])]
     shapes = {leaf_name(path): np.shape(leaf) for path, leaf in leaves}
     if len(shapes) < len(leaves):
         raise ValueError("Two parameters have the same path when joined by '/'. Rename one.")
-    chosen = _default_routes(shapes)
+    chosen = defaults = _default_routes(shapes)
     if callable(routing):
         chosen = {name: routing(name, shapes[name], route) for name, route in chosen.items()}
     elif routing is not None:
@@ -175,7 +209,7 @@ def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
             raise ValueError(
                 f"`routing` names {sorted(unknown)}, but the leaves are {list(chosen)}."
             )
-        chosen |= routing
+        chosen = chosen | routing
     for name, route in chosen.items():
         fits = isinstance(route, Route) and min(route.stack, route.rows) >= 0
         if not fits or route.stack + route.rows > len(shapes[name]):
@@ -183,4 +217,5 @@ def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
                 f"{name} has shape {shapes[name]}, so it needs a `Route` whose `stack` and `rows` "
                 f"add up to at most {len(shapes[name])}, but has {route!r}."
             )
-    return chosen
+    untouched = {name for name, route in chosen.items() if route is defaults[name]}
+    return _join_biases(chosen, shapes, untouched)

@@ -103,6 +103,7 @@ def svrg(
             f"`inner` must be an optimizer, such as `optax.sgd(0.1)`, but is {inner!r}."
         )
     strength = _arguments.schedule("coefficient", coefficient)
+    reads_objective = isinstance(inner, optax.GradientTransformationExtraArgs)
     inner = guarded(inner)
 
     def init(params: optax.Params) -> SvrgState:
@@ -151,8 +152,9 @@ def svrg(
         def corrected_loss(point: Tree, **kwargs: Any) -> jax.Array:
             return corrected(batch_loss(_trees.overlay(point, params), **kwargs), point)
 
-        value = extra_args["value"] if "value" in extra_args else batch_loss(params)
-        extra_args.update(value=corrected(value, params), grad=grads, value_fn=corrected_loss)
+        if reads_objective:
+            value = extra_args["value"] if "value" in extra_args else batch_loss(params)
+            extra_args.update(value=corrected(value, params), grad=grads, value_fn=corrected_loss)
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra_args)
         count = optax.safe_increment(state.count)
         return updates, state._replace(count=count, inner_state=inner_state)

@@ -45,6 +45,16 @@ def restrict(tree: Tree, support: Tree) -> Tree:
     return jax.tree.map(lambda s, x: None if s is None else x, support, tree, is_leaf=is_none)
 
 
+def pad(part: Tree, whole: Tree) -> Tree:
+    """`part` with zeros for the leaves of `whole` that it lacks."""
+    return jax.tree.map(
+        lambda x, like: jax.tree.map(jnp.zeros_like, like) if x is None else x,
+        part,
+        whole,
+        is_leaf=is_none,
+    )
+
+
 def overlay(part: Tree, whole: Tree) -> Tree:
     """`whole` with the leaves that `part` has put in, at the dtypes of those they replace."""
     return jax.tree.map(
@@ -115,6 +125,17 @@ def inner(x: Tree, y: Tree, axis_name: AxisName = None) -> jax.Array:
     return sum((cast(_sum_over_shards(d, axis_name), dtype) for d in dots), jnp.zeros((), dtype))
 
 
+@jax.custom_batching.custom_vmap
+def in_any_lane(flag: jax.Array) -> jax.Array:
+    """One flag for all the lanes of a `vmap`, so that a `cond` on it still skips a branch."""
+    return flag
+
+
+@in_any_lane.def_vmap
+def _in_any_lane(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
+    return in_any_lane(flags.any()), False
+
+
 def scaled_squared_norm(tree: Tree, axis_name: AxisName = None) -> tuple[jax.Array, jax.Array]:
     """Returns s and ‖s·tree‖², where s is 1 unless the plain sum of squares overflows."""
     # The barriers stop XLA from sharing, and so storing, a widened copy or a broadcast of a leaf.
@@ -124,11 +145,13 @@ def scaled_squared_norm(tree: Tree, axis_name: AxisName = None) -> tuple[jax.Arr
     narrowest = min((jnp.finfo(wide_dtype(x)).maxexp for x in jax.tree.leaves(tree)), default=128)
     small = 2.0 ** (-narrowest * 5 // 8)
 
-    def rescaled() -> tuple[jax.Array, jax.Array]:
+    def rescaled() -> jax.Array:
         scaled = jax.tree.map(lambda x: scale(*jax.lax.optimization_barrier((small, x))), tree)
-        return jnp.full_like(plain, small), inner(scaled, scaled, axis_name)
+        return inner(scaled, scaled, axis_name)
 
-    return jax.lax.cond(jnp.isinf(plain), rescaled, lambda: (jnp.ones_like(plain), plain))
+    overflowed = jnp.isinf(plain)
+    squared = jax.lax.cond(in_any_lane(overflowed), rescaled, lambda: plain)
+    return jnp.where(overflowed, small, jnp.ones_like(plain)), jnp.where(overflowed, squared, plain)
 
 
 def value_and_descent_gradient(

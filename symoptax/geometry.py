@@ -41,8 +41,8 @@ class Diagnostics(NamedTuple):
     """Scalars that describe the step about to be taken.
 
     Attributes:
-        kinetic_energy: K(p) at the current parameters. For ESGD, p is the true momentum and not
-            the half-step one that it stores.
+        kinetic_energy: K(p) at the current parameters. For ESGD and RGD, p is the true momentum
+            and not the mid-step one that they store.
         total_energy: The loss plus the kinetic energy.
         step_size: The current η or ε.
         decay: The current β.

@@ -30,43 +30,54 @@ def rms(x):
     return np.sqrt(np.mean(np.abs(x) ** 2, axis=(-2, -1)))
 
 
-def test_the_recurrence_in_numpy():
-    history = (
-        np.random.default_rng(0).normal(size=(12, 4, 3))
-        * np.r_[np.ones(6), 50, np.ones(5)][:, None, None]
-    )
-    a, b, m, expected = np.eye(4), np.eye(3), 0, []
+@pytest.mark.parametrize("both_sides", [True, False])
+def test_the_recurrence_in_numpy(both_sides):
+    """A 3×4 kernel and its bias, which make one 4×4 matrix."""
+    history = np.random.default_rng(0).normal(size=(40, 4, 4))
+    history[6] *= 50
+    a, b, m, expected = np.eye(4), np.eye(4), 0, []
 
     def fitted(factor, w):
-        rate = min(0.15, w.shape[1] / peak) / 4
+        rate = min(0.2, max(0.07, t**-0.5), w.shape[1] / peak) / 4
         covariance = w @ w.T / w.shape[1] + np.diag(np.diag(factor)) / 300
         shrink = np.eye(len(w)) - rate * (covariance - np.eye(len(w)))
         return shrink @ factor @ shrink
+
+    def q(x):
+        return np.mean(x * (a @ x @ b), None if both_sides else 0)
 
     usual = np.linalg.norm(history[0])
     for t, raw in enumerate(history, 1):
         norm = np.linalg.norm(raw)
         g = raw / max(usual, norm / 3)
         usual += 0.5 / np.sqrt(t) * (min(norm, 3 * usual) - usual)
-        size_a = np.sum(g * (a @ g)) / np.sum(g * g)
-        gauge = np.sum(g * (a @ g @ b)) / np.sum(g * g)
+        kick = min(1, 1.5 / np.sqrt(t))
+        m += kick * (g - m)
+        d = m + 0.75 * kick * (g - m)
+
+        f = g - 0.9 * d
+        power = np.mean(f**2)
+        size_a, gauge = np.mean(f * (a @ f)) / power, np.mean(q(f)) / power
         a, b = a / size_a, b * size_a / gauge
-        w = a @ g @ b
-        new = np.array([np.mean(w**2) / np.mean(g**2), np.mean(g**2)])
-        spread, rest = new if t == 1 else 0.8 * np.array([spread, rest]) / gauge + 0.2 * new  # noqa: F821
+        w = a @ f @ b / np.sqrt(q(f) + 0.02**2 * power)
         w /= rms(w)
         vector = w[np.argmax(np.sum(w**2, 1))]
         for _ in range(2):
             vector = w.T @ w @ vector / np.linalg.norm(vector)
         peak = np.linalg.norm(vector)
-        a, b = fitted(a, w), fitted(b, w.T)
-        beta = max(0, 1 - 2 / np.sqrt(t))
-        m = beta * m + (1 - beta) * g
-        d = beta * m + (1 - beta) * g
-        u = a @ d @ b / np.sqrt(spread * (np.mean(d * (a @ d @ b)) + 0.02**2 * rest))
-        expected.append(-0.1 * np.sqrt(3) / 4 * u)
+        a, b = fitted(a, w), fitted(b, w.T) if both_sides else b
+
+        rest = power if t == 1 else 0.8 * rest / gauge + 0.2 * power  # noqa: F821
+        squared = q(d) + 0.02**2 * rest
+        u = a @ d @ b / np.sqrt(squared)
+        new = np.mean(u**2) / np.mean(q(d) / squared)
+        spread = new if t == 1 else 0.8 * spread / gauge + 0.2 * new  # noqa: F821
+        expected.append(-0.1 * 0.25 * u / np.sqrt(spread))
+    route = Route(0, 1, 0.25, (True, both_sides), bias=True)
     with jax.enable_x64():
-        assert_allclose(feed(ksgd(0.1, fit_every=1), history)[0], expected, rtol=1e-9)
+        optimizer = ksgd(0.1, alpha=1.5, routing={"kernel": route}, fit_every=1)
+        found, _ = feed(optimizer, {"kernel": history[:, :3], "bias": history[:, 3]})
+        assert_allclose(np.hstack([found["kernel"], found["bias"][:, None]]), expected, rtol=1e-8)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
@@ -80,7 +91,7 @@ def test_the_factors_reach_the_inverse_roots_of_the_covariances(dtype):
     left, right = (np.eye(n) + normal(n, n) / (1.6 * np.sqrt(n)) for n in (40, 30))
     _, state = feed(ksgd(fit_every=1), (left @ normal(600, 40, 30) @ right).astype(dtype))
     mass = optax.tree.get(state, "mass")["root"]
-    for factor, cov in ((mass.left, left @ left.T.conj()), (mass.right, right.T.conj() @ right)):
+    for [factor], cov in ((mass.left, left @ left.T.conj()), (mass.right, right.T.conj() @ right)):
         ratios = scipy.linalg.eigvals(np.asarray(factor) @ scipy.linalg.sqrtm(cov)).real
         assert ratios.max() / ratios.min() < 2.2 < np.linalg.cond(cov) ** 0.5 / 2
 
@@ -90,7 +101,7 @@ def bowl(params):
     return jnp.sum(jnp.log(jnp.cosh(inputs @ params["kernel"] + params["bias"] - 1)))
 
 
-@pytest.mark.parametrize("nesterov", [False, True])
+@pytest.mark.parametrize("nesterov", [False, 0.4, True])
 def test_the_symplectic_form_with_the_mass_held_fixed(nesterov):
     kick, beta, rate, n = 0.3, 0.7, 0.05, 8
     with jax.enable_x64():
@@ -107,14 +118,13 @@ def test_the_symplectic_form_with_the_mass_held_fixed(nesterov):
 
         theta, unravel = jax.flatten_util.ravel_pytree(params)
         grad, hessian = (d(lambda x: bowl(unravel(x)))(theta) for d in (jax.grad, jax.hessian))
-        ahead = beta * (beta * jax.flatten_util.ravel_pytree(p)[0] - kick * grad) - kick * grad
+        kicked = beta * jax.flatten_util.ravel_pytree(p)[0] - kick * grad
+        ahead = kicked + nesterov * ((beta - 1) * kicked - kick * grad)
         inverse_mass = jax.hessian(lambda p: energy.value(unravel(p), state[0].mass))(ahead)
         matrix, extra = np.asarray(matrix), np.asarray(rate * kick * hessian @ inverse_mass)
 
     omega = np.block([[np.zeros((n, n)), np.eye(n)], [-np.eye(n), np.zeros((n, n))]])
-    block = beta * (
-        np.eye(n) - nesterov * extra
-    )  # The look-ahead's defect: first order in the rate.
+    block = beta * (np.eye(n) - nesterov * extra)  # The defect is of first order in the rate.
     assert np.abs(extra).max() > 1e-3
     assert_allclose(
         matrix.T @ omega @ matrix, np.block([[0 * block, block], [-block.T, 0 * block]]), atol=1e-12
@@ -149,8 +159,8 @@ def hard_history(kind, steps=3000):
 
 
 DENSE = ksgd(1.0, routing={"root": Route(0, 1, 1.0, (True, True))})
-DIAGONAL = ksgd(1.0, routing={"root": Route(0, 1, 1.0)})
-factors = pytest.mark.parametrize("optimizer", [DENSE, DIAGONAL], ids=["dense", "diagonal"])
+ONE_SIDED, BARE = (ksgd(1.0, routing={"root": Route(0, 1, 1.0, (False, x))}) for x in (True, False))
+factors = pytest.mark.parametrize("optimizer", [DENSE, ONE_SIDED, BARE], ids=["two", "one", "none"])
 
 
 @factors
@@ -188,8 +198,8 @@ def test_100_000_steps_with_a_dead_layer_and_dead_rows():
     )
     state = jax.lax.fori_loop(0, 100_000, body, optimizer.init(grads))
     chex.assert_tree_all_finite(state)
-    live = optax.tree.get(state, "mass")["live"]
-    assert min(np.linalg.eigvalsh(factor).min() for factor in live[:2]) > 0
+    (both,) = optax.tree.get(state, "mass").values()
+    assert min(np.linalg.eigvalsh(factor).min() for factor in both[:2]) > 0
     updates, _ = optimizer.update(grads, state)
     assert updates["dead"].ravel() @ grads["dead"].ravel() < 0
 
@@ -269,3 +279,52 @@ def test_every_product_asks_for_more_than_bfloat16():
     products = [line for line in program.as_text().splitlines() if "dot_general" in line]
     assert products
     assert all("HIGH" in line for line in products)
+
+
+@pytest.mark.parametrize("dense", [(True, True), (True, False), (False, True), (False, False)])
+def test_the_velocity_is_the_gradient_of_the_energy(dense):
+    energy = kinetic.kronecker(routing={"kernel": Route(0, 1, 0.3, dense, bias=True)})
+    like = {"kernel": jnp.zeros((5, 3)), "bias": jnp.zeros(3), "scale": jnp.zeros(3)}
+    grads, momentum = (optax.tree.random_like(jax.random.key(seed), like) for seed in (0, 1))
+    mass = energy.adapt(energy.init(like), grads, momentum, jnp.int32(0))
+    assert_close(energy.velocity(momentum, mass), jax.grad(energy.value)(momentum, mass))
+
+
+def layer_history(steps=20):
+    history = np.random.default_rng(0).normal(size=(steps, ROWS, COLUMNS)).astype(np.float32)
+    return {"kernel": history[:, 1:], "bias": history[:, 0]}
+
+
+def test_equinox_layers_get_the_updates_of_flax_ones():
+    history = layer_history()
+    flax, _ = feed(ksgd(), history)
+    equinox, _ = feed(ksgd(), {"weight": history["kernel"].mT, "bias": history["bias"]})
+    # Not to rounding, since the power iteration starts from a row.
+    for found, expected in zip((equinox["bias"], equinox["weight"].mT), flax.values(), strict=True):
+        assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("missing", "other"), [("bias", "kernel"), ("kernel", "bias")])
+def test_half_a_layer_trains_when_the_other_half_has_no_gradient(missing, other):
+    grads = jax.tree.map(lambda leaf: leaf[0], layer_history())
+    state = ksgd().init(grads)
+    absent, _ = ksgd().update(grads | {missing: None}, state, grads)
+    zero, _ = ksgd().update(grads | {missing: 0 * grads[missing]}, state, grads)
+    assert_close(absent[other], zero[other])
+    assert np.sum(absent[other] * grads[other]) < 0
+    assert not absent[missing].any()
+
+
+def test_a_stack_too_large_to_fit_at_once_gets_the_updates_of_its_layers():
+    history = np.random.default_rng(0).normal(size=(3, 2, 300_000, 8)).astype(np.float32)
+    optimizer = symoptax.symplectic_momentum(0.5, 0.5, kinetic=kinetic.kronecker())
+    together, _ = feed(optimizer, {"kernel": history})
+    alone, _ = feed(optimizer, {"kernel": history[:, 1]})
+    assert_allclose(together["kernel"][:, 1], alone["kernel"], atol=1e-3 * rms(alone["kernel"][0]))
+
+
+def test_lanes_of_a_vmap_keep_their_own_times_to_fit():
+    history, gaps = layer_history(), jnp.array([2.0, 7.0])
+    together = jax.vmap(lambda gap: feed(ksgd(fit_every=gap), history)[0]["kernel"])(gaps)
+    for lane, gap in zip(together, gaps, strict=True):
+        assert_close(lane, feed(ksgd(fit_every=gap), history)[0]["kernel"])

@@ -116,6 +116,16 @@ def test_sg_symp(variant, scheduled):
     assert bool(restarts) == (variant == "_adv")
 
 
+@pytest.mark.parametrize("beta", [0, 1e-20, 1e-4, 1e-3, 0.1])
+def test_sg_symp_in_float32_with_next_to_no_momentum(beta):
+    grads, start = np.float32([1, -2, 3]), np.float32([2, 1, -1])
+    optimizer = symoptax.sg_symp(0.5, beta=beta)
+    updates, state = optimizer.update(grads, optax.tree.set(optimizer.init(grads), momentum=start))
+    half = beta * start + grads / 4
+    np.testing.assert_allclose(updates, -half / 2, atol=2e-4 if 1e-5 < beta < 0.1 else 1e-6)
+    np.testing.assert_allclose(state[0].momentum, beta * half + grads / 4, rtol=1e-6)
+
+
 @rates
 def test_rgd(scheduled):
     argument, values = rate_pair(0.2, scheduled)
@@ -166,7 +176,7 @@ def test_a_kinetic_energy_with_state_of_its_own():
         value=lambda p, mass: tree.vdot(p, tree.div(p, mass)) / 2,
         velocity=tree.div,
         init=tree.ones_like,
-        adapt=lambda mass, grads, count: tree.add(mass, [jnp.abs(g) for g in grads]),
+        adapt=lambda mass, grads, momentum, count: tree.add(mass, [jnp.abs(g) for g in grads]),
     )
     piece = symoptax.symplectic_momentum(1.0, 0.9, kinetic=kinetic)
     assert_follows(optax.chain(piece, optax.scale(-1.0)), expected())

@@ -62,10 +62,11 @@ def test_nnx_routes_like_linen():
 def test_equinox_puts_the_output_first():
     model = {"linear": eqx.nn.Linear(64, 4, key=KEY), "conv": eqx.nn.Conv2d(4, 64, 3, key=KEY)}
     found = routes(model)
-    assert found["linear/weight"] == routes({"kernel": jnp.zeros((64, 4))})["kernel"]
+    flax = {"kernel": jnp.zeros((64, 4)), "bias": jnp.zeros(4)}
+    assert found["linear/weight"] == routes(flax)["kernel"]
     assert routes(eqx.nn.Linear(64, 256, key=KEY))["weight"].dense == (False, True)
-    assert found["conv/weight"][:3] == (0, 1, pytest.approx(1 / 6))
-    assert found["conv/bias"].rows == 0
+    assert found["conv/weight"][:3] == (0, 1, pytest.approx(64**0.5 / 36))
+    assert "conv/bias" not in found
 
 
 def test_roles_in_a_language_model():
@@ -73,13 +74,15 @@ def test_roles_in_a_language_model():
         routes(linen_params(models.Transformer(300, 256, 1, 4, tie), (1, 8), int)) for tie in (0, 1)
     )
     assert tied["Embed_0/embedding"].speed < untied["Embed_0/embedding"].speed
-    assert untied["head/kernel"] == Route(0, 1, 4 / 256, (True, True))
-    assert untied["MLP_0/Dense_0/kernel"] == Route(0, 1, pytest.approx(2**-4.5), (True, False))
-    assert untied["MLP_0/Dense_1/kernel"] == Route(0, 1, pytest.approx(2**-6.5), (True, True))
-    assert untied["MultiHeadDotProductAttention_0/key/kernel"] == Route(0, 1, 8 / 256, (True, True))
+    assert untied["head/kernel"] == Route(0, 1, 4 / 256, (True, True), True)
+    assert untied["MLP_0/Dense_0/kernel"] == Route(
+        0, 1, pytest.approx(2**-3.5), (True, False), True
+    )
+    assert untied["MLP_0/Dense_1/kernel"] == Route(0, 1, pytest.approx(2**-5.5), (True, True), True)
+    assert untied["MultiHeadDotProductAttention_0/key/kernel"].speed == 8 / 256
 
 
-def test_gpt_2_gets_a_diagonal_vocabulary_and_under_twice_the_state_of_adam():
+def test_gpt_2_gets_no_factor_for_its_vocabulary_and_under_twice_the_state_of_adam():
     params = linen_params(models.Transformer(50257, 768, 12, 12, tie_head=True), (1, 1024), int)
     assert routes(params)["Embed_0/embedding"].dense == (False, True)
     ours, adams = (jax.eval_shape(tx.init, params) for tx in (symoptax.ksgd(), optax.adam(1)))
@@ -92,7 +95,18 @@ def test_gpt_2_gets_a_diagonal_vocabulary_and_under_twice_the_state_of_adam():
 def test_overrides(routing):
     state = symoptax.ksgd(routing=routing).init({"w": jnp.zeros((2, 3, 4))})
     mass = optax.tree.get(state, "mass")["w"]
-    assert (mass.left.shape, mass.right.shape) == ((6, 6), (4,))
+    assert (mass.left.shape, mass.right) == ((1, 6, 6), None)
+
+
+def test_a_bias_joins_its_kernel_unless_it_is_rerouted_or_does_not_fit():
+    params = {"kernel": jnp.zeros((3, 4)), "bias": jnp.zeros(4)}
+    assert {name: route.bias for name, route in routes(params).items()} == {"kernel": True}
+    for found in (
+        routes(params, {"bias": Route(0, 0, 0.0)}),
+        routes(params, {"kernel": Route(0, 1, 1.0)}),
+        routes(params | {"bias": jnp.zeros(3)}),
+    ):
+        assert {name: route.bias for name, route in found.items()} == dict.fromkeys(params, False)
 
 
 def test_clear_errors():

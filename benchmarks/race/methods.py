@@ -137,6 +137,7 @@ def _ablated(
     normalize: bool = True,
     nesterov: bool = True,
     fading: bool = True,
+    sees_momentum: bool = True,
     fit_every: int | None = None,
     **route: Any,
 ) -> optax.GradientTransformation:
@@ -149,11 +150,15 @@ def _ablated(
         routing=lambda name, shape, old: old._replace(**route) if old.rows else old,
         fit_every=fit_every,
     )
+    if not sees_momentum:
+        adapt = kinetic.adapt
+        kinetic = kinetic._replace(
+            adapt=lambda mass, g, m, count: adapt(mass, g, optax.tree.zeros_like(m), count)
+        )
+    share = nesterov * jnp.minimum(1, 10 * s.friction)
     return optax.chain(
         symoptax.normalize_by_running_norm() if normalize else optax.identity(),
-        symoptax.symplectic_momentum(
-            kick, lambda t: 1 - kick(t), kinetic=kinetic, nesterov=nesterov
-        ),
+        symoptax.symplectic_momentum(kick, lambda t: 1 - kick(t), kinetic=kinetic, nesterov=share),
         optax.add_decayed_weights(s.decay),
         optax.scale_by_learning_rate(_schedule(s.rate, steps)),
     )
@@ -213,7 +218,9 @@ PAPER_METHODS = {
 ABLATIONS = {
     name: Method(functools.partial(_ablated, **change), 0.08)
     for name, change in {
-        "diagonal factors": {"dense": (False, False)},
+        "no factors": {"dense": (False, False)},
+        "biases apart": {"bias": False},
+        "a fit blind to the momentum": {"sees_momentum": False},
         "one speed for all matrices": {"speed": 0.125},
         "constant friction": {"fading": False},
         "no look-ahead": {"nesterov": False},
