@@ -53,7 +53,19 @@ def _late(state: Any) -> Any:
     return jax.tree.map(lambda x: x + 10_000 if x.dtype == jnp.int32 and not x.ndim else x, state)
 
 
-def _plain(make: Factory, params: Any, grads: Any) -> measuring.Stepper:
+def factory(name: str) -> Factory:
+    """Ours or a peer, as a function of the rate."""
+    return PEERS.get(name) or getattr(symoptax, name)
+
+
+def shapes(model: str) -> Any:
+    """The shapes of a model's parameters."""
+    module, context = MODELS[model]
+    return jax.eval_shape(module.init, jax.random.key(0), jnp.zeros((1, context), int))["params"]
+
+
+def plain(make: Factory, params: Any, grads: Any) -> measuring.Stepper:
+    """`update` and `apply_updates`."""
     tx = make(1e-3)
     return measuring.Stepper(
         functools.partial(_update, tx), (params, _late(tx.init(params))), grads
@@ -93,28 +105,28 @@ def _sweep(make: Factory, params: Any, grads: Any) -> measuring.Stepper:
 
 def _mesh(make: Factory, params: Any, grads: Any) -> measuring.Stepper:
     mesh = jax.sharding.Mesh(jax.devices()[:2], "model")  # Auto, since Muon fails on Explicit.
-    shapes = {leaf.shape for leaf in jax.tree.leaves(params)}
+    known = {leaf.shape for leaf in jax.tree.leaves(params)}
 
     def place(leaf: jax.Array) -> jax.Array:
-        split = leaf.ndim > 1 and leaf.shape in shapes
+        split = leaf.ndim > 1 and leaf.shape in known
         spec = P(*[None] * (leaf.ndim - 1), "model") if split else P()
         return jax.device_put(leaf, jax.sharding.NamedSharding(mesh, spec))
 
-    plain = _plain(make, params, grads)
-    carry, grads = jax.tree.map(place, (plain.carry, grads))
+    unplaced = plain(make, params, grads)
+    carry, grads = jax.tree.map(place, (unplaced.carry, grads))
 
     def step(*args: Any) -> tuple:
-        return jax.lax.with_sharding_constraint(plain.step(*args), shardings)
+        return jax.lax.with_sharding_constraint(unplaced.step(*args), shardings)
 
     shardings = jax.tree.map(lambda leaf: leaf.sharding, carry)
     return measuring.Stepper(step, carry, grads)
 
 
 INTERFACES = {
-    "jit": _plain,
+    "jit": plain,
     "linen": _linen,
     "NNX": _nnx,
-    "eager": _plain,
+    "eager": plain,
     "vmap": _sweep,
     "mesh": _mesh,
 }
@@ -122,13 +134,11 @@ INTERFACES = {
 
 def measure(model: str, interface: str, names: list[str]) -> dict[str, list[float | None]]:
     """Seconds a step, seconds to compile and peak bytes, for optimizers that take turns."""
-    module, context = MODELS[model]
-    shapes = jax.eval_shape(module.init, jax.random.key(0), jnp.zeros((1, context), int))["params"]
-    grads = optax.tree.random_like(jax.random.key(0, impl="unsafe_rbg"), shapes)
+    grads = optax.tree.random_like(jax.random.key(0, impl="unsafe_rbg"), shapes(model))
     steppers, results = {}, {}
     for name in names:
         jax.clear_caches()
-        make = PEERS.get(name) or getattr(symoptax, name)
+        make = factory(name)
         stepper = steppers[name] = INTERFACES[interface](make, jax.tree.map(jnp.copy, grads), grads)
         if interface == "eager":
             results[name] = [None, None]

@@ -8,18 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from symoptax import _arguments, _trees
+from symoptax._fitting import fit_if_due
 from symoptax._kinetic import Kinetic
 from symoptax._masses import DiagonalMass, KroneckerMass
 from symoptax._routing import Route, Routing, leaf_name, routes
-from symoptax._schedules import step_number
 from symoptax._stacks import Leaves, Stack, stacks
 from symoptax._trees import Tree
 
 Masses = dict[str, Any]
-
-_LONGEST_GAP = 32
-_SMALL_STACK = 2**22
-_GOLDEN_FRACTION = 2654435769  # 2³²/φ
 
 
 def _key(owner: str | Stack) -> str:
@@ -63,39 +59,6 @@ def _sharded_like(like: Tree, function: Callable[..., Tree], *args: Any) -> Tree
     return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*args)
 
 
-def _usual_gap(masses: Masses, count: jax.Array) -> jax.Array:
-    """A fit costs in proportion to a matrix's side, and matters less as the mass settles."""
-    factors = jax.tree.leaves([mass[:2] for mass in _trees.find(KroneckerMass, masses)])
-    sides = [factor.shape[-1] for factor in factors]
-    return jnp.minimum(jnp.sqrt(step_number(count) * max(sides, default=1)) / 45, _LONGEST_GAP)
-
-
-def _fit_rate(count: jax.Array, gap: jax.Array) -> jax.Array:
-    """The first fits go further, and so do rare ones. The others would only add noise."""
-    return jnp.clip(0.07 * jnp.sqrt(jnp.maximum(gap, 1)), step_number(count) ** -0.5, 0.2)
-
-
-def _is_due(count: jax.Array, gap: jax.Array) -> jax.Array:
-    """The golden rotation spaces fits evenly, but never in step with a period of the gradients."""
-    phase = (count.astype(jnp.uint32) * jnp.uint32(_GOLDEN_FRACTION)).astype(jnp.float32) / 2.0**32
-    return phase * gap <= 1
-
-
-def _fit(
-    masses: KroneckerMass, grads: jax.Array, momentum: jax.Array, rate: jax.Array
-) -> KroneckerMass:
-    """Fits small layers at once, to save time, and large ones in turn and in place."""
-    if grads.size <= _SMALL_STACK and len(grads) > 1:
-        return jax.vmap(KroneckerMass.fit, (0, 0, 0, None))(masses, grads, momentum, rate)
-
-    def fit_layer(index: jax.Array, masses: KroneckerMass) -> KroneckerMass:
-        layer = jax.tree.map(lambda leaf: leaf[index], (masses, grads, momentum))
-        fitted = KroneckerMass.fit(*layer, rate)
-        return jax.tree.map(lambda old, new: old.at[index].set(new), masses, fitted)
-
-    return jax.lax.fori_loop(0, len(grads), fit_layer, masses)
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _adapt(
     layout: tuple[Stack, ...],
@@ -106,23 +69,20 @@ def _adapt(
     fit_every: Any,
 ) -> Masses:
     def adapt(masses: Masses, grads: Leaves, momentum: Leaves, count: Any, gap: Any) -> Masses:
-        matrices = {_key(stack): masses[_key(stack)] for stack in layout}
-        stacked = {_key(stack): (stack.gather(grads), stack.gather(momentum)) for stack in layout}
-        due = _is_due(count, gap)
-        rate = jnp.where(due, _fit_rate(count, gap), 0)
-        fitted = jax.lax.cond(
-            _trees.in_any_lane(due),
-            lambda: {key: _fit(mass, *stacked[key], rate) for key, mass in matrices.items()},
-            lambda: matrices,
+        fitted = fit_if_due(
+            [masses[_key(stack)] for stack in layout],
+            [stack.gather(grads) for stack in layout],
+            [stack.gather(momentum) for stack in layout],
+            count,
+            gap,
         )
-        return fitted | {
+        return dict(zip(map(_key, layout), fitted, strict=True)) | {
             _key(name): masses[_key(name)].track(_trees.widen(grad), count)
             for name, grad in grads.items()
             if isinstance(masses.get(_key(name)), DiagonalMass)
         }
 
-    gap = _usual_gap(masses, count) if fit_every is None else fit_every
-    return _sharded_like(masses, adapt, masses, grads, momentum, count, gap)
+    return _sharded_like(masses, adapt, masses, grads, momentum, count, fit_every)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -130,7 +90,8 @@ def _energy_and_velocity(
     layout: tuple[Stack, ...], masses: Masses, momentum: Leaves
 ) -> tuple[jax.Array, Leaves]:
     def evaluate(masses: Masses, momentum: Leaves) -> tuple[jax.Array, Leaves]:
-        total, velocities = 0.0, {}
+        total: Any = 0
+        velocities: Leaves = {}
         for stack in layout:
             energies, velocity = jax.vmap(KroneckerMass.energy_and_velocity)(
                 masses[_key(stack)], stack.gather(momentum)
@@ -140,7 +101,7 @@ def _energy_and_velocity(
         for name in sorted(momentum.keys() - velocities.keys()):
             energy, velocities[name] = masses[_key(name)].energy_and_velocity(momentum[name])
             total += energy
-        return jnp.asarray(total), velocities
+        return total, velocities
 
     scalar = next(iter(masses.values())).speed.sum()
     return _sharded_like((scalar, momentum), evaluate, masses, _trees.widen(momentum))
@@ -166,8 +127,15 @@ def kronecker(*, routing: Routing = None, fit_every: jax.typing.ArrayLike | None
     """
     gap = None if fit_every is None else _arguments.number("fit_every", fit_every)
 
-    def layout(tree: Tree) -> tuple[Stack, ...]:
-        return stacks(_by_name(tree), routes(tree, routing))
+    def layout(tree: Tree, masses: Masses) -> tuple[Stack, ...]:
+        chosen = routes(tree, routing)
+        found = stacks(_by_name(tree), chosen)
+        vectors = [name for name, route in chosen.items() if not route.rows]
+        if masses.keys() != {*map(_key, found), *map(_key, vectors)}:
+            raise ValueError(
+                "This state was made with another `routing`. Pass that one, or call `init` again."
+            )
+        return found
 
     def init(params: Tree) -> Masses | jax.Array:
         # `optax.tree.map_params` starts from an empty tree, and needs a leaf in the masses' place.
@@ -178,12 +146,16 @@ def kronecker(*, routing: Routing = None, fit_every: jax.typing.ArrayLike | None
     def adapt(masses: Masses, grads: Tree, momentum: Tree, count: jax.Array) -> Masses:
         if not jax.tree.leaves(grads):
             return masses
-        return _adapt(layout(grads), masses, _by_name(grads), _by_name(momentum), count, gap)
+        return _adapt(
+            layout(grads, masses), masses, _by_name(grads), _by_name(momentum), count, gap
+        )
 
     def evaluate(momentum: Tree, masses: Masses) -> tuple[jax.Array, Tree]:
         if not jax.tree.leaves(momentum):
             return jnp.zeros(()), momentum
-        energy, velocities = _energy_and_velocity(layout(momentum), masses, _by_name(momentum))
+        energy, velocities = _energy_and_velocity(
+            layout(momentum, masses), masses, _by_name(momentum)
+        )
         return energy, jax.tree.map_with_path(lambda path, _: velocities[leaf_name(path)], momentum)
 
     return Kinetic(

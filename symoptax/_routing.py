@@ -104,6 +104,11 @@ def bias_of(name: str, leaves: Container[str]) -> str | None:
     return next((folder + leaf for leaf in ("bias", "b") if folder + leaf in leaves), None)
 
 
+def _is_norm(name: str) -> bool:
+    module, leaf = _names(name)
+    return "norm" in module or leaf == "scale"
+
+
 def _is_embedding(name: str, shape: Shape) -> bool:
     module, leaf = _names(name)
     return len(shape) > 1 and (
@@ -118,7 +123,7 @@ def _layer(name: str, shapes: dict[str, Shape]) -> _Layer | None:
     if leaf in _VECTOR_NAMES or len(shape) < 2 or math.prod(shape) < 2:
         return None
     if input_axis(name):  # (stack, out, in), or (out, in, window).
-        if "norm" in module or bias == shape:
+        if _is_norm(name) or bias == shape:
             return None
         stack = len(shape) - 2 if bias == shape[:-1] else 0
         return _Layer(stack, 1, math.prod(shape[stack + 1 :]), shape[stack])
@@ -135,20 +140,21 @@ def _default_routes(shapes: dict[str, Shape]) -> dict[str, Route]:
     vocabulary = max((math.prod(shape[:-1]) for shape in tables.values()), default=0)
     readouts = [name for name, layer in layers.items() if layer and layer.outputs == vocabulary]
     readout = readouts[0] if len(readouts) == 1 else None
+    normed = any(map(_is_norm, shapes))
 
     def route(name: str) -> Route:
         if name in tables:
-            # A model with no readout may use the table as one, and then it must move slowly.
+            # A table must move slowly if it may be the readout too, or if no norm tames its growth.
             *index, width = tables[name]
-            speed = (8 if readout else 3) / math.sqrt(width)
-            return Route(0, len(index), speed, (1 < math.prod(index) <= _SHORT_TABLE, _fits(width)))
+            dense = 1 < math.prod(index) <= _SHORT_TABLE, _fits(width)
+            return Route(0, len(index), (8 if readout and normed else 3) / math.sqrt(width), dense)
         if (layer := layers[name]) is None:
-            return Route(0, 0, _VECTOR_SPEED)
-        # A whitened step of this size has a spectral norm of √(outputs/inputs), and so changes a
+            return Route(0, 0, _VECTOR_SPEED / (2 if _is_norm(name) else 1))
+        # At a fixed ratio a whitened step of this size has a fixed spectral norm, and so changes a
         # layer's output by the same amount at any width (Yang, Simon and Bernstein, 2023).
-        # Layers that narrow only a little, unlike a classifier, can go faster.
         ratio = layer.outputs / layer.inputs
-        speed = min(max(math.sqrt(ratio), min(1, 4 * ratio)) / math.sqrt(layer.inputs), _TOP_SPEED)
+        gain = max(math.sqrt(ratio), min(1, 4 * ratio))  # A mild narrowing is not a classifier.
+        speed = min(gain / math.sqrt(layer.inputs), _TOP_SPEED)
         # In a wide layer the signal fills few directions, so the same size is a longer step.
         # Queries and keys need more care still, since their product can saturate the attention.
         speed *= min(1, math.sqrt(128 / min(layer.inputs, layer.outputs)))

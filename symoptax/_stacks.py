@@ -59,7 +59,7 @@ class Stack(NamedTuple):
 def stacks(leaves: Leaves, routes: dict[str, Route]) -> tuple[Stack, ...]:
     """The stacks that hold every leaf that is routed as a matrix."""
     groups = collections.defaultdict(list)
-    for name, route in routes.items():
+    for name, route in sorted(routes.items()):
         if route.rows:
             full, split = leaves[name].shape, route.stack + route.rows
             layers, rows, columns = map(
@@ -67,6 +67,6 @@ def stacks(leaves: Leaves, routes: dict[str, Route]) -> tuple[Stack, ...]:
             )
             axis, bias = 1 + input_axis(name), bias_of(name, leaves) if route.bias else None
             sides = rows + (route.bias and axis == 1), columns + (route.bias and axis == 2)
-            kind = tuple(route.dense), sides, jnp.iscomplexobj(leaves[name])
+            kind = (route.dense[0], route.dense[1]), sides, jnp.iscomplexobj(leaves[name])
             groups[kind].append(_Member(name, (layers, rows, columns), bias, axis))
     return tuple(Stack(kind[0], tuple(members)) for kind, members in groups.items())

@@ -207,11 +207,12 @@ def test_a_weakly_typed_parameter_compiles_once():
     assert optax.tree.get(state, "count") == 3
 
 
-def test_psgd_keeps_one_buffer_and_needs_no_temporary_above_one_leaf():
+@pytest.mark.parametrize("name", ["psgd", "esgd", "sg_symp", "sg_symp_adv", "rgd"])
+def test_one_buffer_and_no_temporary_above_one_leaf(name):
     params = [jnp.ones((256, 256))] * 8
-    optimizer, leaf_bytes = psgd(), params[0].nbytes
+    optimizer, leaf_bytes = getattr(symoptax, name)(0.1), params[0].nbytes
     state = optimizer.init(params)
-    assert optax.tree.size(state) == optax.tree.size(params) + 1
+    assert optax.tree.size(state) <= optax.tree.size(params) + 3
 
     def advance(params, state, grads):
         updates, state = optimizer.update(grads, state, params)
@@ -219,3 +220,17 @@ def test_psgd_keeps_one_buffer_and_needs_no_temporary_above_one_leaf():
 
     compiled = jax.jit(advance, donate_argnums=(0, 1)).lower(params, state, params).compile()
     assert compiled.memory_analysis().temp_size_in_bytes <= 1.1 * leaf_bytes
+
+
+def test_only_the_lane_of_a_vmap_that_overflows_is_rescaled():
+    grads = jnp.array([[3e30, 4e30], [3e-10, 4e-10], [30, 40]])
+    clipped = jax.vmap(lambda g: first_update(symoptax.clip_by_norm(5.0), g))(grads)
+    assert_allclose(clipped, [[3, 4], [3e-10, 4e-10], [3, 4]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", [symoptax.psgd(), symoptax.ksgd()], ids=["psgd", "ksgd"])
+def test_vmap_keeps_the_branches_that_are_seldom_taken(optimizer):
+    grads = jnp.ones((5, 3, 2))
+    plain = jax.jit(optimizer.update).lower(grads[0], optimizer.init(grads[0]))
+    swept = jax.jit(jax.vmap(optimizer.update)).lower(grads, jax.vmap(optimizer.init)(grads))
+    assert swept.as_text().count("stablehlo.case") == plain.as_text().count("stablehlo.case") > 0

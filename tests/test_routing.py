@@ -114,3 +114,10 @@ def test_clear_errors():
         routes({"w": jnp.zeros(2)}, {"v": Route(0, 0, 1.0)})
     with pytest.raises(ValueError, match=r"w has shape \(2,\)"):
         routes({"w": jnp.zeros(2)}, {"w": Route(1, 1, 1.0)})
+
+
+def test_a_state_from_another_routing_is_rejected():
+    params = {"kernel": jnp.ones((3, 4)), "bias": jnp.ones(4)}
+    state = symoptax.ksgd(routing={"bias": Route(0, 0, 0.1)}).init(params)
+    with pytest.raises(ValueError, match="made with another `routing`"):
+        symoptax.ksgd().update(params, state)

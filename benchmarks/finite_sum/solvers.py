@@ -83,7 +83,7 @@ def _epochs(
 
 def adam(problem: Problem, data: tuple) -> Variants:
     """Tuned over the rate and the batch size."""
-    for size, rate in itertools.product((len(problem.y), 256), (0.3, 0.03, 0.003)):
+    for size, rate in itertools.product((len(problem.y), 256), (0.3, 1, 3, 0.1, 0.03, 0.003)):
         yield (
             f"batch {size}, rate {rate}",
             functools.partial(_epochs, problem, False, size, data, rate),
@@ -91,8 +91,9 @@ def adam(problem: Problem, data: tuple) -> Variants:
 
 
 def _svrg_grid(problem: Problem) -> Iterator[tuple[int, float]]:
+    scales = 24, 48, 96, 192, 12, 4  # The likeliest first, so that the rest can be cut short.
     squared_norm = float(np.mean(np.sum(problem.x**2, 1)))
-    return itertools.product((16, 128), (scale / squared_norm for scale in (8, 24, 2.5)))
+    return itertools.product((16, 64, 4, 256), (scale / squared_norm for scale in scales))
 
 
 def svrg(problem: Problem, data: tuple) -> Variants:
