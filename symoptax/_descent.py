@@ -121,7 +121,7 @@ def ksgd(
 
     Args:
         learning_rate: Useful values for training from scratch lie between 0.01 and 0.3. By default
-            it is min(0.06, 2/√total_steps), or 0.01 without `total_steps`.
+            it is min(0.05, 2/√total_steps), or 0.01 without `total_steps`.
         total_steps: If given, the rate rises linearly over the first 5% of these steps and then
             falls linearly to zero, where it stays.
         alpha: The friction. About 0.5 suits full batches, and 2 to 8 minibatches.
@@ -147,7 +147,7 @@ def ksgd(
         steps = _arguments.number("total_steps", total_steps, low=1)
         peak = _arguments.schedule(
             "learning_rate",
-            jnp.minimum(0.06, 2 / steps**0.5) if learning_rate is None else learning_rate,
+            jnp.minimum(0.05, 2 / steps**0.5) if learning_rate is None else learning_rate,
         )
         rate = _schedules.rise_and_fall(peak, steps)
     else:

@@ -149,7 +149,7 @@ def _default_routes(shapes: dict[str, Shape]) -> dict[str, Route]:
             dense = 1 < math.prod(index) <= _SHORT_TABLE, _fits(width)
             return Route(0, len(index), (8 if readout and normed else 3) / math.sqrt(width), dense)
         if (layer := layers[name]) is None:
-            return Route(0, 0, _VECTOR_SPEED / (2 if _is_norm(name) else 1))
+            return Route(0, 0, _VECTOR_SPEED)
         # At a fixed ratio a whitened step of this size has a fixed spectral norm, and so changes a
         # layer's output by the same amount at any width (Yang, Simon and Bernstein, 2023).
         ratio = layer.outputs / layer.inputs

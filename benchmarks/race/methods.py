@@ -152,9 +152,7 @@ def _ablated(
     )
     if not sees_momentum:
         adapt = kinetic.adapt
-        kinetic = kinetic._replace(
-            adapt=lambda mass, g, m, count: adapt(mass, g, optax.tree.zeros_like(m), count)
-        )
+        kinetic = kinetic._replace(adapt=lambda mass, g, m, count: adapt(mass, g, g, count))
     share = nesterov * jnp.minimum(1, 10 * s.friction)
     return optax.chain(
         symoptax.normalize_by_running_norm() if normalize else optax.identity(),
