@@ -34,7 +34,7 @@ def _fit_stack(
     masses: KroneckerMass, grads: jax.Array, momentum: jax.Array, rate: jax.Array
 ) -> KroneckerMass:
     """Fits small layers at once, to save time, and large ones in turn and in place."""
-    if grads.size <= _SMALL_STACK and len(grads) > 1:
+    if grads.size <= _SMALL_STACK:
         return jax.vmap(KroneckerMass.fit, (0, 0, 0, None))(masses, grads, momentum, rate)
 
     def fit_layer(index: jax.Array, masses: KroneckerMass) -> KroneckerMass:

@@ -37,7 +37,7 @@ def measure(workload: str) -> dict[str, dict[str, float]]:
     remembering = {
         m: lambda m=m: last.__setitem__(m, jax.block_until_ready(calls[m]())) for m in calls
     }
-    for method, seconds in measuring.interleaved(remembering, rounds=3).items():
+    for method, seconds in measuring.interleaved(remembering, rounds=7).items():
         results[method] |= {
             "seconds": seconds,
             "score": float(task.score(last[method], task.held_out)),
