@@ -83,7 +83,7 @@ def _epochs(
 
 def adam(problem: Problem, data: tuple) -> Variants:
     """Tuned over the rate and the batch size."""
-    for size, rate in itertools.product((len(problem.y), 256), (0.3, 1, 3, 0.1, 0.03, 0.003)):
+    for size, rate in itertools.product((len(problem.y), 256), (3, 10, 30, 1, 0.3, 0.03, 0.003)):
         yield (
             f"batch {size}, rate {rate}",
             functools.partial(_epochs, problem, False, size, data, rate),
@@ -91,7 +91,7 @@ def adam(problem: Problem, data: tuple) -> Variants:
 
 
 def _svrg_grid(problem: Problem) -> Iterator[tuple[int, float]]:
-    scales = 24, 48, 96, 192, 12, 4  # The likeliest first, so that the rest can be cut short.
+    scales = 2.5, 24, 8, 48, 96, 192, 384, 12, 4, 1.2  # The likeliest first, to cut the rest short.
     squared_norm = float(np.mean(np.sum(problem.x**2, 1)))
     return itertools.product((16, 64, 4, 256), (scale / squared_norm for scale in scales))
 
