@@ -23,8 +23,8 @@ class Kinetic(NamedTuple):
         value: `(momentum, mass) -> K`.
         velocity: `(momentum, mass) -> ∇K`, a tree like the momentum.
         init: `params -> mass`. The mass is any pytree, and is kept in the optimizer's state.
-        adapt: `(mass, grads, momentum, count) -> mass`, called once a step, with the momentum
-            that is about to drift.
+        adapt: `(mass, grads, momentum, count) -> mass`, called with the momentum that is about
+            to drift. A restart test calls it too, and drops the result.
     """
 
     value: Callable[[Tree, Any], jax.Array]

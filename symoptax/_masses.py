@@ -114,8 +114,8 @@ class KroneckerMass(NamedTuple):
         axes = tuple(axis for axis, factor in enumerate(self[:2]) if factor is not None)
         return jnp.mean(jnp.real(matrix.conj() * image), axes, keepdims=True)
 
-    def _direction(self, matrix: jax.Array, precision: str) -> jax.Array:
-        return _apply(self.right, _apply(self.left, matrix, 0, precision), 1, precision)
+    def _direction(self, matrix: jax.Array) -> jax.Array:
+        return _apply(self.right, _apply(self.left, matrix, 0, _APPLY), 1, _APPLY)
 
     def fit(self, grad: jax.Array, momentum: jax.Array, rate: jax.Array) -> "KroneckerMass":
         """One multiplicative step on the factors. A zero gradient or rate changes nothing."""
@@ -154,7 +154,7 @@ class KroneckerMass(NamedTuple):
 
     def _spread_of(self, momentum: jax.Array) -> jax.Array:
         """The mean of (ApB)²/q, in which slices count as far as they are in motion."""
-        direction = self._direction(momentum, _APPLY)
+        direction = self._direction(momentum)
         q = self._quadratic(momentum, direction)
         weights = inverse_root(q + _RESTING_MOMENTUM**2 * self.rest) ** 2
         return (
@@ -162,7 +162,7 @@ class KroneckerMass(NamedTuple):
         )
 
     def energy_and_velocity(self, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
-        direction = self._direction(momentum, _APPLY)
+        direction = self._direction(momentum)
         rest = _RESTING_MOMENTUM**2 * self.rest
         squared = self._quadratic(momentum, direction) + rest
         gain = self.speed * inverse_root(self.spread)

@@ -212,7 +212,8 @@ def test_one_buffer_and_no_temporary_above_one_leaf(name):
     params = [jnp.ones((256, 256))] * 8
     optimizer, leaf_bytes = getattr(symoptax, name)(0.1), params[0].nbytes
     state = optimizer.init(params)
-    assert optax.tree.size(state) <= optax.tree.size(params) + 3
+    scalars = 3 if name in ("esgd", "rgd") else 1
+    assert optax.tree.size(state) == optax.tree.size(params) + scalars
 
     def advance(params, state, grads):
         updates, state = optimizer.update(grads, state, params)
