@@ -1,15 +1,22 @@
 """Symplectic and variance-reduced optimizers for JAX, as Optax gradient transformations."""
 
 from symoptax import geometry, kinetic
-from symoptax._clipping import clip_by_norm, normalize_by_running_norm
-from symoptax._descent import ksgd, psgd, svrg_cm
-from symoptax._full_gradient import full_gradient
-from symoptax._integrators import esgd, rgd, sg_symp, sg_symp_adapt, sg_symp_adv, sg_symp_warm
+from symoptax._dynamics.momentum import MomentumState, symplectic_momentum
+from symoptax._dynamics.schedules import sqrt_decay
+from symoptax._gradients.clipping import clip_by_norm, normalize_by_running_norm
+from symoptax._gradients.full_gradient import full_gradient
+from symoptax._gradients.svrg import SvrgState, refresh, svrg
 from symoptax._minimize.result import MinimizeResult, Status
 from symoptax._minimize.solver import minimize
-from symoptax._momentum import MomentumState, symplectic_momentum
-from symoptax._schedules import sqrt_decay
-from symoptax._svrg import SvrgState, refresh, svrg
+from symoptax._optimizers.descent import ksgd, psgd, svrg_cm
+from symoptax._optimizers.integrators import (
+    esgd,
+    rgd,
+    sg_symp,
+    sg_symp_adapt,
+    sg_symp_adv,
+    sg_symp_warm,
+)
 
 __all__ = [
     "MinimizeResult",

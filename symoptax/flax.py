@@ -13,7 +13,8 @@ import optax
 from flax import nnx
 from flax.training import train_state
 
-from symoptax import _full_gradient, _svrg
+from symoptax._gradients import full_gradient as _full_gradient
+from symoptax._gradients import svrg as _svrg
 
 __all__ = ["TrainState", "full_gradient", "refresh", "svrg_step"]
 

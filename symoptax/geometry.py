@@ -20,9 +20,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax import _trees
-from symoptax._momentum import MomentumState, Probe, nothing_unfinished
-from symoptax._trees import Tree
+from symoptax._core import trees
+from symoptax._core.trees import Tree
+from symoptax._dynamics.momentum import MomentumState, Probe, nothing_unfinished
 
 __all__ = [
     "Diagnostics",
@@ -62,19 +62,19 @@ def _probed_step(
     **extra_args: Any,
 ) -> tuple[optax.Updates, optax.OptState, Probe]:
     def attach(own: MomentumState) -> Probe:
-        zero = jnp.zeros((), _trees.real_dtype(own.momentum))
+        zero = jnp.zeros((), trees.real_dtype(own.momentum))
         return Probe(own, own.momentum, zero, zero, zero)
 
-    if (found := len(_trees.find(MomentumState, state))) != 1:
+    if (found := len(trees.find(MomentumState, state))) != 1:
         raise ValueError(
             f"The state must hold the momentum of one symoptax optimizer, but holds {found}. "
             "For a partition, pass one part's optimizer with its state."
         )
     updates, state = optax.with_extra_args_support(optimizer).update(
-        grads, _trees.replace(MomentumState, attach, state), params, **extra_args
+        grads, trees.replace(MomentumState, attach, state), params, **extra_args
     )
-    (probe,) = _trees.find(Probe, state)
-    return updates, _trees.replace(Probe, lambda probe: probe.state, state), probe
+    (probe,) = trees.find(Probe, state)
+    return updates, trees.replace(Probe, lambda probe: probe.state, state), probe
 
 
 def diagnostics(
@@ -116,24 +116,24 @@ def phase_map(
     """
 
     def advance(params: Tree, state: optax.OptState) -> tuple[Tree, optax.OptState, Probe]:
-        _, grads = _trees.value_and_descent_gradient(loss_fn, params)
+        _, grads = trees.value_and_descent_gradient(loss_fn, params)
         return _probed_step(optimizer, grads, state, params, value_fn=loss_fn)
 
     def flipped(momentum: Tree) -> Tree:
-        return jax.tree.map(jnp.negative, _trees.trainable(momentum))
+        return jax.tree.map(jnp.negative, trees.trainable(momentum))
 
     def step(params: Tree, momentum: Tree) -> tuple[Tree, Tree]:
         def launch(own: MomentumState) -> MomentumState:
             return own._replace(
-                momentum=_trees.overlay(flipped(momentum), own.momentum),
+                momentum=trees.overlay(flipped(momentum), own.momentum),
                 unfinished=None if own.unfinished is None else nothing_unfinished(own.momentum),
             )
 
         start = optimizer.init(params) if state is None else state
-        updates, after, _ = advance(params, _trees.replace(MomentumState, launch, start))
-        moving = _trees.trainable(params)
-        moved = optax.apply_updates(moving, _trees.restrict(updates, moving))
-        params = _trees.overlay(moved, params)
+        updates, after, _ = advance(params, trees.replace(MomentumState, launch, start))
+        moving = trees.trainable(params)
+        moved = optax.apply_updates(moving, trees.restrict(updates, moving))
+        params = trees.overlay(moved, params)
         # ESGD's momentum is whole only after a closing kick with the next gradient.
         return params, flipped(advance(params, after)[2].momentum)
 
@@ -144,14 +144,14 @@ def _in_coordinates(
     step: PhaseMap, params: Tree, momentum: Tree
 ) -> tuple[Callable[[jax.Array], jax.Array], jax.Array]:
     """The map on real vectors (θ, p), and the vector of the given point."""
-    moving = _trees.trainable(params)
+    moving = trees.trainable(params)
 
     def coordinates(pair: tuple[Tree, Tree]) -> tuple[jax.Array, Callable[[jax.Array], Tree]]:
-        return _trees.real_coordinates([_trees.restrict(tree, moving) for tree in pair])
+        return trees.real_coordinates([trees.restrict(tree, moving) for tree in pair])
 
     def on_vector(vector: jax.Array) -> jax.Array:
         position, momentum = unravel(vector)
-        return coordinates(step(_trees.overlay(position, params), momentum))[0]
+        return coordinates(step(trees.overlay(position, params), momentum))[0]
 
     point, unravel = coordinates((params, momentum))
     return on_vector, point
@@ -177,7 +177,7 @@ def _pulled_back(jacobian: jax.typing.ArrayLike) -> tuple[jax.Array, jax.Array]:
     matrix = jnp.asarray(jacobian)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or len(matrix) % 2:
         raise ValueError(f"Expected a 2n×2n matrix from `jacobian`, but got shape {matrix.shape}.")
-    form = _trees.matmul(matrix.T, _omega(matrix))
+    form = trees.matmul(matrix.T, _omega(matrix))
     return form, _omega(jnp.eye(len(matrix), dtype=matrix.dtype))
 
 
@@ -225,7 +225,7 @@ def estimate_defect(
 
     start = jax.random.normal(key, point.shape, point.dtype)
     start /= jnp.linalg.norm(start)
-    fitted = _trees.inner(_omega(start), form(start)) / _trees.inner(start, start)
+    fitted = trees.inner(_omega(start), form(start)) / trees.inner(start, start)
     scale = fitted if factor is None else jnp.asarray(factor, point.dtype)
 
     def power_step(_: int, vector: jax.Array) -> jax.Array:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from symoptax._full_gradient import count_examples
-from symoptax._trees import Tree
+from symoptax._core.trees import Tree
+from symoptax._gradients.full_gradient import count_examples
 
 # Large enough to amortise a loop's overhead, small enough to stay in cache between the forward
 # and the backward pass, and to bound the memory that activations take.

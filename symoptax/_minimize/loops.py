@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax import _trees
-from symoptax._arguments import Scalar
+from symoptax._core import trees
+from symoptax._core.arguments import Scalar
+from symoptax._core.trees import Tree
+from symoptax._gradients.svrg import refresh, svrg
 from symoptax._minimize import tuning
 from symoptax._minimize.finite_sum import FiniteSum
 from symoptax._minimize.mass import Mass, fit_mass, unit_mass
 from symoptax._minimize.result import History, Status
-from symoptax._svrg import refresh, svrg
-from symoptax._trees import Tree
 
 _FAILURES_ALLOWED = 8
 _FIRST_STAGE = 4
@@ -123,23 +123,23 @@ class Loops:
             drawn = optax.tree.where(index == noise[2, 0] % self.steps, params, drawn)
 
             def value_fn(params: Tree) -> jax.Array:
-                return self.problem.loss(_trees.real_coordinates(params)[0], batch)
+                return self.problem.loss(trees.real_coordinates(params)[0], batch)
 
             batch = batches(index)
-            value, grads = _trees.value_and_descent_gradient(value_fn, params)
+            value, grads = trees.value_and_descent_gradient(value_fn, params)
             updates, state = optimizer.update(grads, state, params, value=value, value_fn=value_fn)
             return optax.apply_updates(params, updates), state, drawn
 
         carry = to_tree(x), refresh(state, to_tree(snapshot.x), to_tree(snapshot.grad)), to_tree(x)
         params, state, drawn = jax.lax.fori_loop(0, self.steps, step, carry)
-        x, drawn = (_trees.real_coordinates(tree)[0] for tree in (params, drawn))
+        x, drawn = (trees.real_coordinates(tree)[0] for tree in (params, drawn))
         return self._snapshot(x), state, drawn
 
     def _converged(self, run: Run, at: Snapshot, mass: Mass) -> jax.Array:
         if self.tol is not None:
             return at.grad_norm <= self.tol
         eps = float(jnp.finfo(at.x.dtype).eps)
-        gain = _trees.inner(at.grad, mass.velocity(at.grad)) / run.curvature.largest
+        gain = trees.inner(at.grad, mass.velocity(at.grad)) / run.curvature.largest
         # What a gradient step would gain, against what rounding x can lose, and against the loss.
         rounding = eps**2 * run.curvature.largest * mass.squared_length(at.x)
         negligible = eps**1.5 * jnp.abs(at.loss) + eps**3 * jnp.abs(run.history.loss[0])
@@ -203,11 +203,11 @@ class Loops:
         move, change = new.x - old.x, new.grad - old.grad
         # A step too short to change the slope, or even x, must grow.
         timid = jnp.where(
-            kept, 4 * _trees.inner(move, change) < -_trees.inner(move, old.grad), ~move.any()
+            kept, 4 * trees.inner(move, change) < -trees.inner(move, old.grad), ~move.any()
         )
         failures = jnp.where(kept, 0, tuner.failures + 1)
         growth = jnp.where(timid, 10.0, jnp.where(kept, 1.5, 0.4 ** failures.astype(x.dtype)))
-        before, after = (_trees.inner(g, mass.velocity(g)) for g in (old.grad, best.grad))
+        before, after = (trees.inner(g, mass.velocity(g)) for g in (old.grad, best.grad))
         tuner = Tuner(
             optax.tree.where(kept, tuner.secants.add(move, change), tuning.Secants.empty(x)),
             jnp.minimum(1, tuner.trust * growth),
@@ -253,7 +253,7 @@ def _improves(new: Snapshot, old: Snapshot) -> jax.Array:
     """Whether the loss fell. Where rounding hides the change, the gradients still show it."""
     eps = float(jnp.finfo(old.x.dtype).eps)
     rise = new.loss - old.loss
-    by_trapezoid = _trees.inner(new.x - old.x, new.grad + old.grad)
+    by_trapezoid = trees.inner(new.x - old.x, new.grad + old.grad)
     hidden = jnp.abs(rise) <= 16 * eps * jnp.abs(old.loss)
     return new.finite & (jnp.where(hidden, by_trapezoid, rise) < 0)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from symoptax._core.trees import Tree, matmul
 from symoptax._minimize.finite_sum import FiniteSum
-from symoptax._trees import Tree, matmul
 
 _DENSE_UP_TO = 512
 _RANK = 128

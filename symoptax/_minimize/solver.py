@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax import _arguments, _trees
-from symoptax._arguments import Scalar
-from symoptax._full_gradient import count_examples, scalar_loss
+from symoptax._core import arguments, trees
+from symoptax._core.arguments import Scalar
+from symoptax._core.trees import Tree
+from symoptax._gradients.full_gradient import count_examples, scalar_loss
 from symoptax._minimize.finite_sum import FiniteSum
 from symoptax._minimize.loops import Loops
 from symoptax._minimize.result import MinimizeResult, Status
-from symoptax._trees import Tree
 
 _FEWEST_STEPS = 16
 
@@ -34,15 +34,13 @@ def _solve(
     tol: Scalar | None,
     key: jax.Array | None,
 ) -> MinimizeResult:
-    x, to_tree = _trees.real_coordinates(params)
+    x, to_tree = trees.real_coordinates(params)
     if not x.size:
         raise ValueError("`params` has no floating-point leaf to optimise. Convert it to floats.")
-    whole = jax.tree.map(
-        lambda leaf: _trees.widen(leaf) if _trees.can_train(leaf) else leaf, params
-    )
+    whole = jax.tree.map(lambda leaf: trees.widen(leaf) if trees.can_train(leaf) else leaf, params)
 
     def to_params(x: jax.Array) -> optax.Params:
-        return _trees.overlay(to_tree(x), whole)
+        return trees.overlay(to_tree(x), whole)
 
     @jax.jit  # Traced once per batch shape.
     def loss(x: jax.Array, batch: Tree) -> jax.Array:
@@ -122,20 +120,20 @@ def minimize(
     if batch_size is None:
         # Small batches need the fewest epochs. Below about 48 rows, a step's overhead dominates.
         batch_size = min(math.isqrt(examples), max(48, round(1.5 * examples ** (1 / 3))))
-    batch_size = min(examples, _arguments.positive_integer("batch_size", batch_size))
+    batch_size = min(examples, arguments.positive_integer("batch_size", batch_size))
     if inner_steps is None:
         inner_steps = max(_FEWEST_STEPS, examples // batch_size)
     return _solve(
         loss_fn,
         optimizer,
         batch_size,
-        _arguments.positive_integer("inner_steps", inner_steps),
-        _arguments.positive_integer("max_epochs", max_epochs),
+        arguments.positive_integer("inner_steps", inner_steps),
+        arguments.positive_integer("max_epochs", max_epochs),
         random_iterate,
         progress,
         params,
         data,
         args,
-        None if tol is None else _arguments.number("tol", tol),
+        None if tol is None else arguments.number("tol", tol),
         key,
     )

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax._kinetic import Kinetic
+from symoptax._core.trees import Tree, inner, matmul
+from symoptax._dynamics.kinetic import Kinetic
+from symoptax._dynamics.momentum import symplectic_momentum
 from symoptax._minimize.finite_sum import FiniteSum
 from symoptax._minimize.mass import Mass
-from symoptax._momentum import symplectic_momentum
-from symoptax._trees import Tree, inner, matmul
 
 GROUPS = 8
 _SECANTS = 4

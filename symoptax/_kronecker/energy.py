@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from symoptax import _arguments, _trees
-from symoptax._fitting import fit_if_due
-from symoptax._kinetic import Kinetic
-from symoptax._masses import DiagonalMass, KroneckerMass
-from symoptax._routing import Route, Routing, leaf_name, routes
-from symoptax._stacks import Leaves, Stack, stacks
-from symoptax._trees import Tree
+from symoptax._core import arguments, trees
+from symoptax._core.trees import Tree
+from symoptax._dynamics.kinetic import Kinetic
+from symoptax._kronecker.fitting import fit_if_due
+from symoptax._kronecker.masses import DiagonalMass, KroneckerMass
+from symoptax._kronecker.routing import Route, Routing, leaf_name, routes
+from symoptax._kronecker.stacks import Leaves, Stack, stacks
 
 Masses = dict[str, Any]
 
@@ -30,7 +30,7 @@ def _by_name(tree: Tree) -> Leaves:
 
 def _new_masses(params: Leaves, chosen: dict[str, Route]) -> Masses:
     def zero(name: str) -> jax.Array:  # Carries a parameter's mesh to the arrays made from it.
-        return jnp.zeros_like(params[name], _trees.real_dtype(params[name])).sum()
+        return jnp.zeros_like(params[name], trees.real_dtype(params[name])).sum()
 
     masses: Masses = {
         _key(name): DiagonalMass(jnp.zeros_like(params[name], zero(name).dtype), zero(name) + speed)
@@ -77,7 +77,7 @@ def _adapt(
             gap,
         )
         return dict(zip(map(_key, layout), fitted, strict=True)) | {
-            _key(name): masses[_key(name)].track(_trees.widen(grad), count)
+            _key(name): masses[_key(name)].track(trees.widen(grad), count)
             for name, grad in grads.items()
             if isinstance(masses.get(_key(name)), DiagonalMass)
         }
@@ -104,7 +104,7 @@ def _energy_and_velocity(
         return total, velocities
 
     scalar = next(iter(masses.values())).speed.sum()
-    return _sharded_like((scalar, momentum), evaluate, masses, _trees.widen(momentum))
+    return _sharded_like((scalar, momentum), evaluate, masses, trees.widen(momentum))
 
 
 def kronecker(*, routing: Routing = None, fit_every: jax.typing.ArrayLike | None = None) -> Kinetic:
@@ -125,7 +125,7 @@ def kronecker(*, routing: Routing = None, fit_every: jax.typing.ArrayLike | None
         2018. Lin et al., Understanding and Improving Shampoo and SOAP via Kullback-Leibler
         Minimization, 2025. SOAP and Muon are other relatives.
     """
-    gap = None if fit_every is None else _arguments.number("fit_every", fit_every)
+    gap = None if fit_every is None else arguments.number("fit_every", fit_every)
 
     def layout(tree: Tree, masses: Masses) -> tuple[Stack, ...]:
         chosen = routes(tree, routing)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from symoptax import _trees
-from symoptax._routing import Route, bias_of, input_axis
+from symoptax._core import trees
+from symoptax._kronecker.routing import Route, bias_of, input_axis
 
 Leaves = dict[str, jax.Array]
 
@@ -32,7 +32,7 @@ class Stack(NamedTuple):
         """The array (layers, rows, columns), in at least float32."""
 
         def matrices(member: _Member) -> jax.Array:
-            kernel = _trees.widen(leaves[member.kernel]).reshape(member.shape)
+            kernel = trees.widen(leaves[member.kernel]).reshape(member.shape)
             if member.bias is None:
                 return kernel
             edge = [1 if axis == member.axis else n for axis, n in enumerate(member.shape)]

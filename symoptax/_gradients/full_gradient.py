@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from symoptax import _trees
-from symoptax._trees import Tree
+from symoptax._core import trees
+from symoptax._core.trees import Tree
 
 
 def count_examples(data: Tree) -> int:
@@ -30,22 +30,22 @@ def count_examples(data: Tree) -> int:
 
 def scalar_loss(value: Any) -> jax.Array:
     """Rejects a loss that is not one real number."""
-    if not (_trees.can_train(value) and np.ndim(value) == 0) or jnp.iscomplexobj(value):
+    if not (trees.can_train(value) and np.ndim(value) == 0) or jnp.iscomplexobj(value):
         raise ValueError(
             "`loss_fn` must return one real scalar, the mean over the batch, but returned "
             f"{jax.tree.map(jax.typeof, value)}."
         )
-    return _trees.as_array(value)
+    return trees.as_array(value)
 
 
 @functools.partial(jax.jit, static_argnames="loss_fn", donate_argnames="mean")
 def _accumulate(
     mean: Tree, share: float, loss_fn: Callable[..., Any], params: Tree, batch: Tree, args: tuple
 ) -> Tree:
-    _, grads = _trees.value_and_descent_gradient(
+    _, grads = trees.value_and_descent_gradient(
         lambda p: scalar_loss(loss_fn(p, batch, *args)), params
     )
-    return _trees.add_scaled(mean, share, optax.tree.sub(_trees.widen(grads), mean))
+    return trees.add_scaled(mean, share, optax.tree.sub(trees.widen(grads), mean))
 
 
 def full_gradient(
@@ -70,7 +70,7 @@ def full_gradient(
         >>> print(symoptax.full_gradient(loss, 1.0, [jnp.zeros(4), jnp.array([10.0])]))
         2.0
     """
-    mean = jax.tree.map(lambda x: jnp.zeros_like(x, _trees.wide_dtype(x)), _trees.trainable(params))
+    mean = jax.tree.map(lambda x: jnp.zeros_like(x, trees.wide_dtype(x)), trees.trainable(params))
     seen = 0
     for batch in batches:
         if size := count_examples(batch):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from symoptax import _arguments, _trees
-from symoptax._arguments import AxisName, Scalar
-from symoptax._statistics import inverse_root
-from symoptax._trees import Tree
+from symoptax._core import arguments, trees
+from symoptax._core.arguments import AxisName, Scalar
+from symoptax._core.statistics import inverse_root
+from symoptax._core.trees import Tree
 
 
 class Kinetic(NamedTuple):
@@ -35,14 +35,14 @@ class Kinetic(NamedTuple):
 
 def newtonian() -> Kinetic:
     """K = ‖p‖²/2, whose velocity is the momentum itself."""
-    return Kinetic(lambda p, _: _trees.inner(p, p) / 2, lambda p, _: p)
+    return Kinetic(lambda p, _: trees.inner(p, p) / 2, lambda p, _: p)
 
 
 @functools.partial(jax.jit, static_argnames="axis_name")
 def _relativistic(momentum: Tree, delta: Scalar, axis_name: AxisName) -> tuple[jax.Array, Tree]:
-    scale, squared = _trees.scaled_squared_norm(momentum, axis_name)
+    scale, squared = trees.scaled_squared_norm(momentum, axis_name)
     lorentz = jnp.sqrt(scale**2 + delta * squared)
-    velocity = _trees.scale(1 / lorentz, _trees.scale(scale, momentum))
+    velocity = trees.scale(1 / lorentz, trees.scale(scale, momentum))
     return squared / (scale + lorentz) / scale, velocity
 
 
@@ -51,9 +51,9 @@ def two_relativistic_drifts(
     momentum: Tree, decay: Scalar, delta: Scalar, axis_name: AxisName
 ) -> Tree:
     """∇K(p) + ∇K(decay·p), which are parallel and so need only one norm."""
-    scale, squared = _trees.scaled_squared_norm(momentum, axis_name)
+    scale, squared = trees.scaled_squared_norm(momentum, axis_name)
     gain = sum(share * inverse_root(scale**2 + delta * share**2 * squared) for share in (1, decay))
-    return _trees.scale(gain, _trees.scale(scale, momentum))
+    return trees.scale(gain, trees.scale(scale, momentum))
 
 
 def relativistic(delta: jax.typing.ArrayLike = 1.0, *, axis_name: AxisName = None) -> Kinetic:
@@ -65,7 +65,7 @@ def relativistic(delta: jax.typing.ArrayLike = 1.0, *, axis_name: AxisName = Non
         delta: The inverse square of the speed limit. Zero gives the Newtonian energy.
         axis_name: The `shard_map` axes that the parameters are split over, if any.
     """
-    curvature = _arguments.number("delta", delta)
+    curvature = arguments.number("delta", delta)
     return Kinetic(
         lambda p, _: _relativistic(p, curvature, axis_name)[0],
         lambda p, _: _relativistic(p, curvature, axis_name)[1],

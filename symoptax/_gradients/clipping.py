@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax import _arguments, _trees
-from symoptax._arguments import AxisName, Scalar
-from symoptax._guard import guarded
-from symoptax._statistics import fading_rate, inverse_root, running_mean
+from symoptax._core import arguments, trees
+from symoptax._core.arguments import AxisName, Scalar
+from symoptax._core.guard import guarded
+from symoptax._core.statistics import inverse_root, running_mean
+from symoptax._dynamics.schedules import fading_rate
 
 Scope = Literal["global", "leaf"]
 SCOPES = ("global", "leaf")
@@ -19,12 +20,12 @@ _SPIKE = 3.0
 
 @functools.partial(jax.jit, static_argnames="axis_name")
 def clipped(grads: optax.Updates, max_norm: Scalar, axis_name: AxisName) -> optax.Updates:
-    scale, squared = _trees.scaled_squared_norm(grads, axis_name)
+    scale, squared = trees.scaled_squared_norm(grads, axis_name)
     active = squared > jnp.square(max_norm * scale)
     # Selecting before the root and the quotient keeps derivatives finite at 0 and at infinity.
     shrink = jnp.where(active, max_norm, 1) * jax.lax.rsqrt(jnp.where(active, squared, 1))
     # One factor after the other, since their product could underflow.
-    return _trees.scale(shrink, _trees.scale(jnp.where(active, scale, 1), grads))
+    return trees.scale(shrink, trees.scale(jnp.where(active, scale, 1), grads))
 
 
 def clip_by_norm(
@@ -49,8 +50,8 @@ def clip_by_norm(
         >>> print(clip.update(grads, clip.init(grads))[0])
         [3. 4.]
     """
-    limit = _arguments.number("max_norm", max_norm, infinite=True)
-    _arguments.one_of("scope", scope, SCOPES)
+    limit = arguments.number("max_norm", max_norm, infinite=True)
+    arguments.one_of("scope", scope, SCOPES)
     clip = functools.partial(clipped, max_norm=limit, axis_name=axis_name)
     if scope == "leaf":
         clip = functools.partial(jax.tree.map, clip)
@@ -66,12 +67,12 @@ class NormalizeState(NamedTuple):
 
 @jax.jit
 def _normalize(grads: optax.Updates, state: NormalizeState) -> tuple[optax.Updates, NormalizeState]:
-    scale, squared = _trees.scaled_squared_norm(grads)
+    scale, squared = trees.scaled_squared_norm(grads)
     norm = (squared * inverse_root(squared) / scale).astype(state.norm.dtype)
     usual = jnp.where(state.norm > 0, state.norm, norm)
     divisor = jnp.maximum(usual, norm / _SPIKE)
     running = running_mean(state.norm, jnp.minimum(norm, _SPIKE * usual), fading_rate(state.count))
-    normalized = _trees.scale(1 / jnp.where(divisor > 0, divisor, 1), grads)
+    normalized = trees.scale(1 / jnp.where(divisor > 0, divisor, 1), grads)
     return normalized, NormalizeState(optax.safe_increment(state.count), running)
 
 
@@ -82,6 +83,6 @@ def normalize_by_running_norm() -> optax.GradientTransformationExtraArgs:
     """
 
     def init(params: optax.Params) -> NormalizeState:
-        return NormalizeState(jnp.zeros((), jnp.int32), jnp.zeros((), _trees.real_dtype(params)))
+        return NormalizeState(jnp.zeros((), jnp.int32), jnp.zeros((), trees.real_dtype(params)))
 
     return guarded(optax.GradientTransformation(init, lambda g, state, _: _normalize(g, state)))

@@ -12,7 +12,7 @@ import pytest
 import symoptax
 from benchmarks import tasks, training
 
-REFERENCE = json.loads((Path(__file__).parent / "fixtures" / "table_4_2.json").read_text())
+REFERENCE = json.loads((Path(__file__).parents[1] / "fixtures" / "table_4_2.json").read_text())
 
 
 def losses(optimizer):

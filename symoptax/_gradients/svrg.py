@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax import _arguments, _trees
-from symoptax._arguments import Scalar
-from symoptax._guard import check_gradients, guarded, tidy_gradients
-from symoptax._trees import Tree
+from symoptax._core import arguments, trees
+from symoptax._core.arguments import Scalar
+from symoptax._core.guard import check_gradients, guarded, tidy_gradients
+from symoptax._core.trees import Tree
 
 _USAGE = """SVRG takes a second gradient of the batch, so `update` needs `params` and `value_fn`:
 
@@ -45,7 +45,7 @@ def _correct(grads: Tree, at_snapshot: Tree, full: Tree, weight: Scalar) -> tupl
     """Returns the corrected gradient, and the correction."""
 
     def weighted(grad: jax.Array) -> jax.Array:  # At weight 0, not even a NaN gets through.
-        return _trees.scale(weight, jnp.where(weight == 0, 0, grad))
+        return trees.scale(weight, jnp.where(weight == 0, 0, grad))
 
     def correct(grad: jax.Array, old: jax.Array, mean: jax.Array) -> jax.Array:
         # In this order the result is exactly the full gradient at the snapshot.
@@ -102,17 +102,17 @@ def svrg(
         raise TypeError(
             f"`inner` must be an optimizer, such as `optax.sgd(0.1)`, but is {inner!r}."
         )
-    strength = _arguments.schedule("coefficient", coefficient)
+    strength = arguments.schedule("coefficient", coefficient)
     reads_objective = isinstance(inner, optax.GradientTransformationExtraArgs)
     inner = guarded(inner)
 
     def init(params: optax.Params) -> SvrgState:
-        moving = _trees.trainable(params)
+        moving = trees.trainable(params)
         return SvrgState(
             count=jnp.zeros((), jnp.int32),
             refreshed=jnp.zeros((), bool),
             snapshot=jax.tree.map(lambda x: jnp.array(x, x.dtype), moving),
-            full_grads=jax.tree.map(lambda x: jnp.zeros_like(x, _trees.wide_dtype(x)), moving),
+            full_grads=jax.tree.map(lambda x: jnp.zeros_like(x, trees.wide_dtype(x)), moving),
             inner_state=inner.init(params),
         )
 
@@ -131,26 +131,24 @@ def svrg(
             value_fn, **{name: extra_args[name] for name in named if name in extra_args}
         )
         grads = tidy_gradients(updates, params)
-        snapshot = _trees.restrict(state.snapshot, grads)
+        snapshot = trees.restrict(state.snapshot, grads)
         check_gradients(grads, snapshot)
-        _, at_snapshot = _trees.value_and_descent_gradient(
-            batch_loss, _trees.overlay(snapshot, params)
+        _, at_snapshot = trees.value_and_descent_gradient(
+            batch_loss, trees.overlay(snapshot, params)
         )
         grads, correction = _correct(
             grads,
-            *(_trees.restrict(tree, grads) for tree in (at_snapshot, state.full_grads)),
+            *(trees.restrict(tree, grads) for tree in (at_snapshot, state.full_grads)),
             jnp.where(state.refreshed, strength(state.count), 0),
         )
 
         def corrected(value: jax.typing.ArrayLike, point: Tree) -> jax.Array:
-            shift = _trees.inner(
-                correction, optax.tree.sub(_trees.restrict(point, grads), snapshot)
-            )
+            shift = trees.inner(correction, optax.tree.sub(trees.restrict(point, grads), snapshot))
             return shift + jnp.asarray(value, shift.dtype)
 
         @functools.wraps(value_fn)  # Line searches read its signature.
         def corrected_loss(point: Tree, **kwargs: Any) -> jax.Array:
-            return corrected(batch_loss(_trees.overlay(point, params), **kwargs), point)
+            return corrected(batch_loss(trees.overlay(point, params), **kwargs), point)
 
         if reads_objective:
             value = extra_args["value"] if "value" in extra_args else batch_loss(params)
@@ -175,7 +173,7 @@ def refresh(
         params: The new snapshot. It is copied, so it may be donated afterwards.
         full_grads: The gradient over all the data at `params`, as from `full_gradient`.
     """
-    if not _trees.find(SvrgState, state):
+    if not trees.find(SvrgState, state):
         raise ValueError(
             "`refresh` found no SVRG state. Pass the state of `svrg(...)` or `svrg_cm(...)`; "
             "for an `nnx.Optimizer`, use `symoptax.flax.refresh`."
@@ -184,11 +182,11 @@ def refresh(
 
     def renew(old: SvrgState) -> SvrgState:
         check_gradients(grads, old.snapshot)
-        snapshot, full = jax.tree.map(jnp.copy, (_trees.trainable(params), grads))
+        snapshot, full = jax.tree.map(jnp.copy, (trees.trainable(params), grads))
         return old._replace(
             refreshed=jnp.ones_like(old.refreshed),
-            snapshot=_trees.overlay(snapshot, old.snapshot),
-            full_grads=_trees.overlay(full, old.full_grads),
+            snapshot=trees.overlay(snapshot, old.snapshot),
+            full_grads=trees.overlay(full, old.full_grads),
         )
 
-    return _trees.replace(SvrgState, renew, state)
+    return trees.replace(SvrgState, renew, state)

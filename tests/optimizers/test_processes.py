@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from tests import worker
 from tests.helpers import OPTIMIZERS, assert_close, every_optimizer, example_params
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def launch(*args, **env):

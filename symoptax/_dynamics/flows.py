@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from symoptax import _trees
-from symoptax._arguments import Scalar
-from symoptax._trees import Tree
+from symoptax._core import trees
+from symoptax._core.arguments import Scalar
+from symoptax._core.trees import Tree
 
 
 class Particle(NamedTuple):
@@ -28,17 +28,17 @@ class Particle(NamedTuple):
 
     def damp(self, decay: Scalar) -> "Particle":
         """Friction. It scales the symplectic form by `decay`."""
-        return self._replace(momentum=_trees.scale(decay, self.momentum))
+        return self._replace(momentum=trees.scale(decay, self.momentum))
 
     def kick(self, size: Scalar) -> "Particle":
         """The flow of the loss. It preserves the form."""
-        return self._replace(momentum=_trees.add_scaled(self.momentum, size, self.grads))
+        return self._replace(momentum=trees.add_scaled(self.momentum, size, self.grads))
 
     def drift(self, size: Scalar | None = None) -> "Particle":
         """The flow of the kinetic energy, for unit time by default. It preserves the form."""
         move, mass = self.velocity(self.momentum, self.mass)
         if size is not None:
-            move = _trees.scale(size, move)
+            move = trees.scale(size, move)
         return self._replace(displacement=move, mass=mass)
 
 
@@ -74,7 +74,7 @@ def single_gradient(particle: Particle, size: Scalar, decay: Scalar) -> Particle
     magnifies rounding by 1/decay, so below √eps the old momentum's share of the drift is dropped.
     """
     closed = particle.damp(decay).kick(size / 2).damp(decay).kick(size / 2)
-    reversible = decay**2 > jnp.finfo(_trees.real_dtype(particle.grads)).eps
+    reversible = decay**2 > jnp.finfo(trees.real_dtype(particle.grads)).eps
     undo = reversible / jnp.where(reversible, decay, 1)
     midway = closed.damp(undo).kick(jnp.where(reversible, -undo, 1) * size / 2)
     return midway.drift(size)._replace(momentum=closed.momentum)

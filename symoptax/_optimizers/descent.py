@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax import _arguments, _schedules, _trees
-from symoptax._arguments import AxisName
-from symoptax._clipping import SCOPES, Scope, clip_by_norm, normalize_by_running_norm
-from symoptax._guard import guarded
-from symoptax._kronecker import kronecker
-from symoptax._momentum import symplectic_momentum
-from symoptax._routing import Routing
-from symoptax._schedules import sqrt_decay
-from symoptax._svrg import svrg
+from symoptax._core import arguments, trees
+from symoptax._core.arguments import AxisName
+from symoptax._core.guard import guarded
+from symoptax._dynamics import schedules
+from symoptax._dynamics.momentum import symplectic_momentum
+from symoptax._dynamics.schedules import sqrt_decay
+from symoptax._gradients.clipping import SCOPES, Scope, clip_by_norm, normalize_by_running_norm
+from symoptax._gradients.svrg import svrg
+from symoptax._kronecker.energy import kronecker
+from symoptax._kronecker.routing import Routing
 
 
 def _descend(
@@ -26,13 +27,13 @@ def _descend(
     """Follows a momentum piece with decoupled weight decay and the rate, in at least float32."""
     decay = optax.identity()
     if weight_decay is not None:
-        strength = _arguments.number_or_schedule("weight_decay", weight_decay)
+        strength = arguments.number_or_schedule("weight_decay", weight_decay)
         decay = optax.add_decayed_weights(strength, mask)
     return optax.chain(
-        optax.stateless(lambda grads, _: _trees.widen(grads)),
+        optax.stateless(lambda grads, _: trees.widen(grads)),
         momentum,
         decay,
-        optax.scale_by_learning_rate(_arguments.number_or_schedule("learning_rate", learning_rate)),
+        optax.scale_by_learning_rate(arguments.number_or_schedule("learning_rate", learning_rate)),
     )
 
 
@@ -84,13 +85,13 @@ def psgd(
         >>> print(params.round(2))
         [3. 3.]
     """
-    _arguments.one_of("clip_scope", clip_scope, SCOPES)
+    arguments.one_of("clip_scope", clip_scope, SCOPES)
     clipping = optax.identity()
     if clip is not None:
-        limit = _arguments.number("clip", clip, infinite=True)
+        limit = arguments.number("clip", clip, infinite=True)
         clipping = clip_by_norm(limit, scope=clip_scope, axis_name=axis_name)
-    eta = sqrt_decay(_arguments.number("eta0", eta0))
-    beta = _schedules.friction(_arguments.number("alpha", alpha), eta)
+    eta = sqrt_decay(arguments.number("eta0", eta0))
+    beta = schedules.friction(arguments.number("alpha", alpha), eta)
     momentum = symplectic_momentum(eta, beta, momentum_dtype=momentum_dtype)
     return guarded(optax.chain(clipping, _descend(momentum, learning_rate, weight_decay, mask)))
 
@@ -144,16 +145,16 @@ def ksgd(
         True
     """
     if total_steps is not None:
-        steps = _arguments.number("total_steps", total_steps, low=1)
-        peak = _arguments.schedule(
+        steps = arguments.number("total_steps", total_steps, low=1)
+        peak = arguments.schedule(
             "learning_rate",
             jnp.minimum(0.05, 2 / steps**0.5) if learning_rate is None else learning_rate,
         )
-        rate = _schedules.rise_and_fall(peak, steps)
+        rate = schedules.rise_and_fall(peak, steps)
     else:
         rate = 0.01 if learning_rate is None else learning_rate
-    friction = _arguments.number("alpha", alpha, low=0.01)
-    beta = _schedules.friction(friction, sqrt_decay(1.0))
+    friction = arguments.number("alpha", alpha, low=0.01)
+    beta = schedules.friction(friction, sqrt_decay(1.0))
     momentum = symplectic_momentum(
         lambda count: 1 - beta(count),
         beta,
@@ -193,7 +194,7 @@ def svrg_cm(
         Xie and Yang, A Class of Stochastic Variance Reduction Algorithms for Nonconvex
         Optimization Problems with Momentum Steps, 2021.
     """
-    decay = _arguments.number_or_schedule("momentum", momentum, 1)
+    decay = arguments.number_or_schedule("momentum", momentum, 1)
     heavy_ball = symplectic_momentum(1.0, decay, momentum_dtype=momentum_dtype)
     # As a plain transformation it asks for no value, which saves an eager call a pass of the loss.
     return svrg(

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax import _arguments, _flows, _trees
-from symoptax._arguments import AxisName
-from symoptax._guard import check_gradients, guarded
-from symoptax._kinetic import Kinetic, newtonian
-from symoptax._trees import Tree
+from symoptax._core import arguments, trees
+from symoptax._core.arguments import AxisName
+from symoptax._core.guard import check_gradients, guarded
+from symoptax._core.trees import Tree
+from symoptax._dynamics import flows
+from symoptax._dynamics.kinetic import Kinetic, newtonian
 
 NEWTONIAN = newtonian()
 
@@ -48,26 +49,26 @@ class Probe(NamedTuple):
 
 def nothing_unfinished(momentum: Tree) -> jax.Array:
     """The ε and β of a closing that does nothing."""
-    return jnp.array([0, 1], _trees.real_dtype(momentum))
+    return jnp.array([0, 1], trees.real_dtype(momentum))
 
 
 def integrator(
-    word: _flows.Word,
+    word: flows.Word,
     step_size: optax.Schedule,
     decay: optax.Schedule,
     *,
-    closing: _flows.Word | None = None,
+    closing: flows.Word | None = None,
     kinetic: Kinetic = NEWTONIAN,
     restart: bool = False,
     axis_name: AxisName = None,
     momentum_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Applies `word` at each step, after the `closing` of the step before; emits minus the move."""
-    stored_dtype = _arguments.floating_dtype("momentum_dtype", momentum_dtype)
+    stored_dtype = arguments.floating_dtype("momentum_dtype", momentum_dtype)
 
     def at_rest(param: jax.Array) -> jax.Array:
         wide = stored_dtype is None or jnp.iscomplexobj(param)
-        return jnp.zeros_like(param, _trees.wide_dtype(param) if wide else stored_dtype)
+        return jnp.zeros_like(param, trees.wide_dtype(param) if wide else stored_dtype)
 
     def init(params: optax.Params) -> MomentumState:
         momentum = jax.tree.map(at_rest, params)
@@ -81,32 +82,32 @@ def integrator(
         check_gradients(grads, state.momentum)
         size, beta = step_size(state.count), decay(state.count)
         mass, unfinished = state.mass, state.unfinished
-        whole = functools.partial(_trees.pad, whole=state.momentum)
+        whole = functools.partial(trees.pad, whole=state.momentum)
 
         def velocity(momentum: Tree, mass: Any) -> tuple[Tree, Any]:
             if not isinstance(given, Probe):
                 mass = kinetic.adapt(mass, whole(grads), whole(momentum), state.count)
-            return _trees.restrict(kinetic.velocity(whole(momentum), mass), grads), mass
+            return trees.restrict(kinetic.velocity(whole(momentum), mass), grads), mass
 
-        start = _flows.Particle(_trees.restrict(state.momentum, grads), grads, mass, velocity)
+        start = flows.Particle(trees.restrict(state.momentum, grads), grads, mass, velocity)
         if closing and unfinished is not None:
             start = closing(start, unfinished[0], unfinished[1])
             unfinished = jnp.array([size, beta], unfinished.dtype)
         particle = start
         if restart:
-            uphill = _trees.inner(grads, velocity(start.momentum, mass)[0], axis_name) < 0
+            uphill = trees.inner(grads, velocity(start.momentum, mass)[0], axis_name) < 0
             # The barrier keeps XLA from compiling the whole sum into the kernel of every leaf.
             particle = start.damp(jax.lax.optimization_barrier(jnp.where(uphill, 0.0, 1.0)))
         particle = word(particle, size, beta)
 
-        momentum = _trees.overlay(particle.momentum, state.momentum)
+        momentum = trees.overlay(particle.momentum, state.momentum)
         after = MomentumState(
             optax.safe_increment(state.count), momentum, particle.mass, unfinished
         )
         if not isinstance(given, Probe):
             return particle.displacement, after
         readings = map(jnp.asarray, (kinetic.value(whole(start.momentum), mass), size, beta))
-        return particle.displacement, _trees.overlay(Probe(after, start.momentum, *readings), given)
+        return particle.displacement, trees.overlay(Probe(after, start.momentum, *readings), given)
 
     return guarded(optax.GradientTransformation(init, update))
 
@@ -150,14 +151,14 @@ def symplectic_momentum(
             f"`kinetic` must be a `symoptax.kinetic.Kinetic`, but is {kinetic!r}. "
             "Call the function that makes it, as in `kinetic=relativistic()`."
         )
-    word: _flows.Word = _flows.euler
+    word: flows.Word = flows.euler
     if nesterov is not False:
-        share = _arguments.number("nesterov", nesterov, 1)
-        word = functools.partial(_flows.look_ahead, share=share)
+        share = arguments.number("nesterov", nesterov, 1)
+        word = functools.partial(flows.look_ahead, share=share)
     return integrator(
         word,
-        _arguments.schedule("kick", kick),
-        _arguments.schedule("decay", decay, 1),
+        arguments.schedule("kick", kick),
+        arguments.schedule("decay", decay, 1),
         kinetic=kinetic,
         restart=restart,
         momentum_dtype=momentum_dtype,

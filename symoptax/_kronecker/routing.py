@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from symoptax import _trees
-from symoptax._trees import Tree
+from symoptax._core import trees
+from symoptax._core.trees import Tree
 
 Shape = tuple[int, ...]
 
@@ -203,7 +203,7 @@ def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
         ...     print(name, route)
         query/kernel Route(stack=0, rows=1, speed=0.125, dense=(True, True), bias=True)
     """
-    leaves = [pair for pair in jax.tree.leaves_with_path(params) if _trees.can_train(pair[1])]
+    leaves = [pair for pair in jax.tree.leaves_with_path(params) if trees.can_train(pair[1])]
     shapes = {leaf_name(path): np.shape(leaf) for path, leaf in leaves}
     if len(shapes) < len(leaves):
         raise ValueError("Two parameters have the same path when joined by '/'. Rename one.")

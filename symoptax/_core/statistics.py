@@ -3,11 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from symoptax._arguments import Scalar
-from symoptax._schedules import sqrt_decay
-
-# Statistics forget more and more slowly, as the momentum does.
-fading_rate = sqrt_decay(0.5)
+from symoptax._core.arguments import Scalar
 
 
 def inverse_root(x: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from symoptax._arguments import AxisName, Scalar
+from symoptax._core.arguments import AxisName, Scalar
 
 Tree = Any
 Node = TypeVar("Node")

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax import _arguments
-from symoptax._arguments import Scalar
+from symoptax._core import arguments
+from symoptax._core.arguments import Scalar
 
 
 def step_number(count: jax.typing.ArrayLike) -> jax.Array:
@@ -21,8 +21,12 @@ def sqrt_decay(init_value: jax.typing.ArrayLike) -> optax.Schedule:
         >>> print(symoptax.sqrt_decay(1.0)(3))
         0.5
     """
-    value = _arguments.number("init_value", init_value)
+    value = arguments.number("init_value", init_value)
     return lambda count: value / jnp.sqrt(step_number(count))
+
+
+# Statistics forget more and more slowly, as the momentum does.
+fading_rate = sqrt_decay(0.5)
 
 
 def friction(alpha: Scalar, step_size: optax.Schedule) -> optax.Schedule:

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax import _trees
-from symoptax._statistics import fading_rate, inverse_root, running_mean
+from symoptax._core import trees
+from symoptax._core.statistics import inverse_root, running_mean
+from symoptax._dynamics.schedules import fading_rate
 
 _FORESEEN = 0.9  # How much of the momentum is taken from a gradient before a fit.
 _LARGEST_FACTOR = 300.0  # Relative to its size along the gradient.
@@ -40,7 +41,7 @@ class DiagonalMass(NamedTuple):
 
     def energy_and_velocity(self, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
         velocity = self.speed * inverse_root(self.variance) * momentum
-        return _trees.inner(momentum, velocity) / 2, velocity
+        return trees.inner(momentum, velocity) / 2, velocity
 
 
 def _apply(factor: jax.Array | None, matrix: jax.Array, axis: int, precision: str) -> jax.Array:
@@ -106,7 +107,7 @@ class KroneckerMass(NamedTuple):
             jnp.tile(jnp.eye(side, dtype=like.dtype), (layers, 1, 1)) if wanted else None
             for side, wanted in zip(sides, dense, strict=True)
         )
-        zeros = jnp.zeros(layers, _trees.real_dtype(like))
+        zeros = jnp.zeros(layers, trees.real_dtype(like))
         return cls(left, right, zeros, zeros, speeds.astype(zeros.dtype))
 
     def _quadratic(self, matrix: jax.Array, image: jax.Array) -> jax.Array:
@@ -150,7 +151,7 @@ class KroneckerMass(NamedTuple):
         left, right = jax.tree.map(lambda f: jnp.eye(len(f), dtype=f.dtype), self[:2])
         restarted = KroneckerMass(left, right, 0 * self.spread, 0 * self.rest, self.speed)
         after = optax.tree.where(present, optax.tree.where(usable, fitted, restarted), self)
-        return _trees.overlay(after, self)
+        return trees.overlay(after, self)
 
     def _spread_of(self, momentum: jax.Array) -> jax.Array:
         """The mean of (ApB)²/q, in which slices count as far as they are in motion."""

@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from symoptax import _trees
-from symoptax._trees import Tree
+from symoptax._core import trees
+from symoptax._core.trees import Tree
 
 
 def check_gradients(grads: Tree, like: Tree) -> None:
     """Rejects gradients that do not fit `like`: the parameters, or a state of their form."""
 
     def check(path: Any, grad: jax.Array | None, other: Any) -> None:
-        if grad is None or (_trees.can_train(other) and grad.shape == np.shape(other)):
+        if grad is None or (trees.can_train(other) and grad.shape == np.shape(other)):
             return
         name = jax.tree_util.keystr(path) or "the only leaf"
-        if not _trees.can_train(other):
+        if not trees.can_train(other):
             raise TypeError(
                 f"There is a gradient for {name}, but that parameter is not floating point. "
                 "Convert it to a float before `init`, or pass None as its gradient."
@@ -28,22 +28,22 @@ def check_gradients(grads: Tree, like: Tree) -> None:
             f"{np.shape(other)}. Reshape the gradient, or call `init` on the new parameters."
         )
 
-    jax.tree.map_with_path(check, grads, like, is_leaf=_trees.is_none)
+    jax.tree.map_with_path(check, grads, like, is_leaf=trees.is_none)
 
 
 def tidy_gradients(grads: Tree, params: Tree | None) -> Tree:
     """Floating arrays for the leaves that train, and None for the rest."""
 
     def tidy(grad: Any, param: Any) -> jax.Array | None:
-        if _trees.can_train(grad):
-            return _trees.as_array(grad)
+        if trees.can_train(grad):
+            return trees.as_array(grad)
         if grad is None or getattr(grad, "dtype", None) == jax.dtypes.float0:
             return None
         if params is None:
             return jnp.asarray(grad, float)
-        return jnp.asarray(grad, jnp.result_type(param)) if _trees.can_train(param) else None
+        return jnp.asarray(grad, jnp.result_type(param)) if trees.can_train(param) else None
 
-    tidied = jax.tree.map(tidy, grads, grads if params is None else params, is_leaf=_trees.is_none)
+    tidied = jax.tree.map(tidy, grads, grads if params is None else params, is_leaf=trees.is_none)
     if params is not None:
         check_gradients(tidied, params)
     return tidied
@@ -64,7 +64,7 @@ def guarded(inner: optax.GradientTransformation) -> optax.GradientTransformation
     inner = optax.with_extra_args_support(inner)
 
     def init(params: optax.Params) -> optax.OptState:
-        return inner.init(_trees.trainable(params))
+        return inner.init(trees.trainable(params))
 
     def update(
         updates: optax.Updates,
@@ -73,7 +73,7 @@ def guarded(inner: optax.GradientTransformation) -> optax.GradientTransformation
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
         grads = tidy_gradients(updates, params)
-        moving = None if params is None else _trees.trainable(_trees.restrict(params, grads))
+        moving = None if params is None else trees.trainable(trees.restrict(params, grads))
         # Hyperparameters may be traced in any dtype. Every result is cast back.
         with jax.numpy_dtype_promotion("standard"):
             steps, state = inner.update(grads, state, moving, **extra_args)
@@ -81,9 +81,9 @@ def guarded(inner: optax.GradientTransformation) -> optax.GradientTransformation
         def finish(grad: jax.Array | None, step: jax.Array, like: Any) -> Any:
             if grad is None:
                 return jax.tree.map(_standstill, like)
-            return _trees.cast(step, grad.dtype)
+            return trees.cast(step, grad.dtype)
 
         like = updates if params is None else params
-        return jax.tree.map(finish, grads, steps, like, is_leaf=_trees.is_none), state
+        return jax.tree.map(finish, grads, steps, like, is_leaf=trees.is_none), state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax import _arguments, _flows, _schedules
-from symoptax._arguments import AxisName, Scalar
-from symoptax._clipping import clipped
-from symoptax._guard import guarded
-from symoptax._kinetic import relativistic, two_relativistic_drifts
-from symoptax._momentum import integrator
+from symoptax._core import arguments
+from symoptax._core.arguments import AxisName, Scalar
+from symoptax._core.guard import guarded
+from symoptax._dynamics import flows, schedules
+from symoptax._dynamics.kinetic import relativistic, two_relativistic_drifts
+from symoptax._dynamics.momentum import integrator
+from symoptax._gradients.clipping import clipped
 
 
 def _downhill(piece: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -48,14 +49,14 @@ def esgd(
         >>> print(f"{optimizer.update(1.0, optimizer.init(0.0))[0]:.3f}")
         -0.020
     """
-    size = _arguments.schedule("learning_rate", learning_rate)
-    friction = _arguments.number("gamma", gamma)
+    size = arguments.schedule("learning_rate", learning_rate)
+    friction = arguments.number("gamma", gamma)
     return _downhill(
         integrator(
-            _flows.leapfrog_opening,
+            flows.leapfrog_opening,
             size,
             lambda count: jnp.exp(-friction * size(count)),
-            closing=_flows.leapfrog_closing,
+            closing=flows.leapfrog_closing,
             momentum_dtype=momentum_dtype,
         )
     )
@@ -79,20 +80,20 @@ def sg_symp(
         beta: The share of the momentum kept by each of the two dampings.
         momentum_dtype: The dtype that p is stored in. By default, at least float32.
     """
-    size = _arguments.schedule("learning_rate", learning_rate)
-    decay = _arguments.schedule("beta", beta, 1)
-    return _downhill(integrator(_flows.single_gradient, size, decay, momentum_dtype=momentum_dtype))
+    size = arguments.schedule("learning_rate", learning_rate)
+    decay = arguments.schedule("beta", beta, 1)
+    return _downhill(integrator(flows.single_gradient, size, decay, momentum_dtype=momentum_dtype))
 
 
 def _adaptive(
-    word: _flows.Word, learning_rate: Any, alpha: Any, **options: Any
+    word: flows.Word, learning_rate: Any, alpha: Any, **options: Any
 ) -> optax.GradientTransformationExtraArgs:
-    rate = _arguments.schedule("learning_rate", learning_rate)
+    rate = arguments.schedule("learning_rate", learning_rate)
 
     def size(count: jax.Array) -> jax.Array:
-        return rate(count) * _schedules.sqrt_decay(1.0)(count)
+        return rate(count) * schedules.sqrt_decay(1.0)(count)
 
-    decay = _schedules.friction(_arguments.number("alpha", alpha), size)
+    decay = schedules.friction(arguments.number("alpha", alpha), size)
     return _downhill(integrator(word, size, decay, **options))
 
 
@@ -103,7 +104,7 @@ def sg_symp_adapt(
     momentum_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`sg_symp` on PSGD's schedules: ε = learning_rate/√t and β = clamp(1 - alpha·ε, 0, 1)."""
-    return _adaptive(_flows.single_gradient, learning_rate, alpha, momentum_dtype=momentum_dtype)
+    return _adaptive(flows.single_gradient, learning_rate, alpha, momentum_dtype=momentum_dtype)
 
 
 def sg_symp_adv(
@@ -118,12 +119,12 @@ def sg_symp_adv(
 
     The paper names this variant without defining it. The definition is ours.
     """
-    limit = _arguments.number("clip", jnp.inf if clip is None else clip, infinite=True)
+    limit = arguments.number("clip", jnp.inf if clip is None else clip, infinite=True)
 
     # A clip keeps the sign that restarts go by. Coming second, it needs no copy of the gradient.
-    def word(particle: _flows.Particle, size: Scalar, decay: Scalar) -> _flows.Particle:
+    def word(particle: flows.Particle, size: Scalar, decay: Scalar) -> flows.Particle:
         grads = clipped(particle.grads, limit, axis_name)
-        return _flows.single_gradient(particle._replace(grads=grads), size, decay)
+        return flows.single_gradient(particle._replace(grads=grads), size, decay)
 
     return _adaptive(
         word, learning_rate, alpha, restart=True, axis_name=axis_name, momentum_dtype=momentum_dtype
@@ -141,10 +142,10 @@ def sg_symp_warm(
 
     The paper names this variant without defining it. The definition is ours.
     """
-    rate = _arguments.schedule("learning_rate", learning_rate)
-    warmup = _arguments.number("warmup_steps", warmup_steps)
+    rate = arguments.schedule("learning_rate", learning_rate)
+    warmup = arguments.number("warmup_steps", warmup_steps)
     return sg_symp(
-        lambda count: rate(count) * jnp.minimum(1, _schedules.step_number(count) / warmup),
+        lambda count: rate(count) * jnp.minimum(1, schedules.step_number(count) / warmup),
         beta=beta,
         momentum_dtype=momentum_dtype,
     )
@@ -177,9 +178,9 @@ def rgd(
     References:
         França, Sulam, Robinson and Vidal, Conformal Symplectic and Relativistic Optimization, 2020.
     """
-    curvature = _arguments.number("delta", delta)
+    curvature = arguments.number("delta", delta)
 
-    def kick_and_drifts(particle: _flows.Particle, size: Scalar, decay: Scalar) -> _flows.Particle:
+    def kick_and_drifts(particle: flows.Particle, size: Scalar, decay: Scalar) -> flows.Particle:
         kicked = particle.kick(size)
         move = two_relativistic_drifts(kicked.momentum, decay, curvature, axis_name)
         return kicked._replace(displacement=move)
@@ -188,9 +189,9 @@ def rgd(
     return _downhill(
         integrator(
             kick_and_drifts,
-            _arguments.schedule("learning_rate", learning_rate),
-            _arguments.schedule("momentum", momentum, 1),
-            closing=_flows.damping,
+            arguments.schedule("learning_rate", learning_rate),
+            arguments.schedule("momentum", momentum, 1),
+            closing=flows.damping,
             kinetic=relativistic(curvature, axis_name=axis_name),
             momentum_dtype=momentum_dtype,
         )

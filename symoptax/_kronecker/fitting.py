@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from symoptax import _trees
-from symoptax._arguments import Scalar
-from symoptax._masses import KroneckerMass
-from symoptax._schedules import step_number
+from symoptax._core import trees
+from symoptax._core.arguments import Scalar
+from symoptax._dynamics.schedules import step_number
+from symoptax._kronecker.masses import KroneckerMass
 
 _LONGEST_GAP = 32
 _SMALL_STACK = 2**22
@@ -57,7 +57,7 @@ def fit_if_due(
     due = _is_due(count, gap)
     rates = [jnp.where(due, _rate(count, gap), 0)] * len(masses)
     return jax.lax.cond(
-        _trees.in_any_lane(due),
+        trees.in_any_lane(due),
         lambda: list(map(_fit_stack, masses, grads, momenta, rates)),
         lambda: masses,
     )

@@ -1,0 +1,1 @@
+"""Argument checks, the input guard, tree arithmetic and running statistics."""

@@ -1,0 +1,1 @@
+"""Flows, momentum, kinetic energies and schedules."""

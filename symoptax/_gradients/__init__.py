@@ -1,0 +1,1 @@
+"""What is done to a gradient first: clipping, normalising and variance reduction."""
