@@ -1,180 +1,271 @@
-"""The solvers. Each offers variants, and each variant maps a budget to the weights it finds."""
+"""The solvers. Each offers variants, and a variant maps an effort to the fits that it finds.
 
+An effort of 1, 2, 3, ... tightens a tolerance or raises a limit on iterations. A fit is a tree like
+`Problem.start`, and there is one for each value of `Problem.l2`.
+"""
+
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.optimize
 import scipy.sparse
 from sklearn import linear_model
 
 import symoptax
 from benchmarks.finite_sum.problems import Problem
 
-Variants = Iterator[tuple[str, Callable[[int], Any]]]
+Fits = list[dict[str, Any]]
+Variants = Iterator[tuple[str, Callable[[int], Fits]]]
+_NO_LIMIT = 100_000
+_MOST_FOR_NEWTON = 2000  # Parameters.
 
 
-def minimize(problem: Problem, data: tuple) -> Variants:
-    """Untuned. The budget only tightens the tolerance."""
-    solve = functools.partial(symoptax.minimize, problem.loss, problem.start, data)
-    yield "untuned", lambda budget: solve(tol=0.7**budget).params
+def _iterations(effort: int) -> int:
+    return max(effort, round(1.2**effort))
 
 
-def minimize_to_the_end(problem: Problem, data: tuple) -> Variants:
-    """Untuned, and left to stop by itself, well past the target."""
-    yield "default tol", lambda _: symoptax.minimize(problem.loss, problem.start, data).params
+def _tolerance(effort: int) -> float:
+    return 0.4**effort
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _lbfgs(problem: Problem, data: tuple, iterations: int) -> jax.Array:
-    optimizer = optax.lbfgs()
-
-    def loss(w: jax.Array) -> jax.Array:
-        return problem.loss(w, data)
-
-    def step(_: int, carry: tuple) -> tuple:
-        w, state = carry
-        value, grad = optax.value_and_grad_from_state(loss)(w, state=state)
-        updates, state = optimizer.update(grad, state, w, value=value, grad=grad, value_fn=loss)
-        return w + updates, state
-
-    w = jnp.asarray(problem.start)
-    return jax.lax.fori_loop(0, iterations, step, (w, optimizer.init(w)))[0]
+def _minimize(problem: Problem, **options: Any) -> Fits:
+    """From the arrays that the peers get. A path starts each fit from the last."""
+    data = (problem.x, problem.y)
+    data = jax.device_put(data) if len(problem.l2) > 1 else data
+    fits = [problem.start]
+    for l2 in problem.l2:
+        result = symoptax.minimize(
+            problem.loss, fits[-1], data, args=(l2,), l1=problem.l1, **options
+        )
+        fits.append(result.params)
+    return fits[1:]
 
 
-def lbfgs(problem: Problem, data: tuple) -> Variants:
-    """`optax.lbfgs`, compiled into one loop."""
-    yield "default", functools.partial(_lbfgs, problem, data)
+def minimize(problem: Problem) -> Variants:
+    """Left to stop by itself, well past the target."""
+    yield "defaults", lambda _: _minimize(problem)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _epochs(
-    problem: Problem, reduced: bool, size: int, data: tuple, rate: float, epochs: int
-) -> jax.Array:
-    """Plain SVRG, or Adam with a linear decay, on contiguous slices at random offsets."""
-    n, w = len(problem.y), jnp.asarray(problem.start)
-    steps = n // size
-    optimizer = optax.with_extra_args_support(
-        optax.adam(lambda t: rate * (1 - t / (epochs * steps)))
-    )
-    if reduced:
-        optimizer = symoptax.svrg(optax.sgd(rate))
-
-    def step(carry: tuple, offset: jax.Array) -> tuple:
-        w, state = carry
-        batch = [jax.lax.dynamic_slice_in_dim(part, offset, size) for part in data]
-        value_fn = functools.partial(problem.loss, batch=batch)
-        updates, state = optimizer.update(jax.grad(value_fn)(w), state, w, value_fn=value_fn)
-        return (w + updates, state), None
-
-    def epoch(number: int, carry: tuple) -> tuple:
-        w, state = carry
-        if reduced:
-            state = symoptax.refresh(state, w, jax.grad(problem.loss)(w, data))
-        offsets = jax.random.randint(jax.random.key(number), (steps,), 0, n - size + 1)
-        return jax.lax.scan(step, (w, state), offsets)[0]
-
-    return jax.lax.fori_loop(0, epochs, epoch, (w, optimizer.init(w)))[0]
+def minimize_to_the_target(problem: Problem) -> Variants:
+    """Stopped at the target, as the peers are."""
+    yield "epochs", lambda effort: _minimize(problem, max_epochs=_iterations(effort))
 
 
-def adam(problem: Problem, data: tuple) -> Variants:
-    """Tuned over the rate and the batch size."""
-    for size, rate in itertools.product((len(problem.y), 256), (3, 10, 30, 1, 0.3, 0.03, 0.003)):
-        yield (
-            f"batch {size}, rate {rate}",
-            functools.partial(_epochs, problem, False, size, data, rate),
+def _standardised(x: Any, fit: Callable[[Any], Fits]) -> Fits:
+    mean, scale = x.mean(0, dtype=float).astype(x.dtype), x.std(0)
+    fits = fit((x - mean) / scale)
+    return [{"w": f["w"] / scale, "b": f["b"] - (f["w"] / scale) @ mean} for f in fits]
+
+
+def _in_each_format(problem: Problem, name: str, fit: Callable[[int, Any], Fits]) -> Variants:
+    """Float32 and float64, sparse where that may help, and a raw table standardised too.
+
+    Only standardising is timed, since it is part of the method.
+    """
+    x = problem.x
+    layouts = {"": x}
+    if not scipy.sparse.issparse(x) and np.mean(x[:1000] != 0) < 0.3:
+        layouts["sparse "] = scipy.sparse.csr_matrix(x)
+    for (layout, x), dtype in itertools.product(layouts.items(), ("float32", "float64")):
+        x = x.astype(dtype, copy=False)
+        yield f"{name}, {layout}{dtype}", lambda effort, x=x: fit(effort, x)
+        if problem.intercept and not layout:
+            yield (
+                f"{name}, standardised {dtype}",
+                lambda effort, x=x: _standardised(x, functools.partial(fit, effort)),
+            )
+
+
+def _estimator(problem: Problem, name: str, make: Callable[[int, float], Any]) -> Variants:
+    """Fits `make(effort, l2)` along the path, from the last fit where the estimator can."""
+
+    def fit(effort: int, x: Any) -> Fits:
+        fits, model, y = [], make(effort, problem.l2[0]), problem.y.astype(x.dtype)
+        for l2 in problem.l2:
+            if fits:
+                model.set_params(**make(effort, l2).get_params(deep=False))
+            weights = np.array(model.fit(x, y).coef_).squeeze()
+            fits.append({"w": weights if weights.shape == problem.start["w"].shape else weights.T})
+            if problem.intercept:
+                fits[-1]["b"] = np.squeeze(model.intercept_)
+        return fits
+
+    return _in_each_format(problem, name, fit)
+
+
+def _few_parameters(problem: Problem) -> bool:
+    return problem.start["w"].size <= _MOST_FOR_NEWTON
+
+
+def _scikit_learn(solver: str, problem: Problem) -> Variants:
+    def make(effort: int, l2: float) -> Any:
+        options = {
+            "fit_intercept": problem.intercept,
+            "tol": _tolerance(effort),
+            "max_iter": _NO_LIMIT,
+        }
+        if problem.kind == "poisson":
+            return linear_model.PoissonRegressor(alpha=l2, solver=solver, **options)
+        if solver == "coordinate descent":
+            return linear_model.Lasso(problem.l1, precompute=_few_parameters(problem), **options)
+        if problem.kind == "squares":
+            return linear_model.Ridge(l2 * len(problem.y), solver=solver, **options)
+        strength = (l2 + problem.l1) * len(problem.y)
+        return linear_model.LogisticRegression(
+            C=1 / strength if strength else np.inf,
+            l1_ratio=float(problem.l1 > 0),
+            solver=solver.removesuffix(" dual"),
+            dual=solver.endswith("dual"),
+            warm_start=True,
+            random_state=0,
+            **options,
+        )
+
+    return _estimator(problem, solver, make)
+
+
+def newton_cholesky(problem: Problem) -> Variants:
+    """scikit-learn's, and for least squares its direct solver."""
+    if (
+        problem.kind in ("squares", "logistic", "softmax", "poisson")
+        and not problem.l1
+        and _few_parameters(problem)
+    ):
+        yield from _scikit_learn(
+            "cholesky" if problem.kind == "squares" else "newton-cholesky", problem
         )
 
 
-def _svrg_grid(problem: Problem) -> Iterator[tuple[int, float]]:
-    scales = 2.5, 24, 8, 48, 96, 192, 384, 12, 4, 1.2  # The likeliest first, to cut the rest short.
-    squared_norm = float(np.mean(np.sum(problem.x**2, 1)))
-    return itertools.product((16, 64, 4, 256), (scale / squared_norm for scale in scales))
+def scikit_learn(problem: Problem) -> Variants:
+    """Its other solvers."""
+    smooth = {"squares": ["sparse_cg"], "poisson": ["lbfgs"]}
+    smooth |= dict.fromkeys(("logistic", "softmax"), ("newton-cg", "lbfgs", "saga"))
+    with_l1 = {"squares": ["coordinate descent"], "logistic": ["saga"]}
+    for solver in (with_l1 if problem.l1 else smooth).get(problem.kind, ()):
+        if solver != "saga" or not problem.intercept:  # It takes minutes on a raw table.
+            yield from _scikit_learn(solver, problem)
 
 
-def svrg(problem: Problem, data: tuple) -> Variants:
-    """Without momentum, tuned over the rate and the batch size."""
-    for size, rate in _svrg_grid(problem):
-        solve = functools.partial(_epochs, problem, True, size, data, rate)
-        yield f"batch {size}, rate {rate:.2g}", solve
+def liblinear(problem: Problem) -> Variants:
+    """Through scikit-learn. It would penalise an intercept. Its dual is for rows of small norm."""
+    if problem.kind == "logistic" and not problem.intercept:
+        if scipy.sparse.issparse(problem.x) or problem.x.shape[1] > problem.x.shape[0]:
+            yield from _scikit_learn("liblinear dual", problem)
+        yield from _scikit_learn("liblinear", problem)
 
 
-def nemos(problem: Problem, data: tuple) -> Variants:
-    """The SVRG of nemos, over the same grid."""
-    from nemos.solvers import SVRG
+def glum(problem: Problem) -> Variants:
+    """Its own choice of solver."""
+    from glum import GeneralizedLinearRegressor
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def solve(size: int, data: tuple, rate: float, epochs: int) -> jax.Array:
-        def epoch(number: int, w: jax.Array) -> jax.Array:
-            # It compiles for each `maxiter`, so it is run for the fewest epochs, again and again.
-            options = {"key": jax.random.key(number), "stepsize": rate, "batch_size": size}
-            solver = SVRG(lambda w, *batch: problem.loss(w, batch), maxiter=2, tol=0.0, **options)
-            return solver.run(w, *data).params
+    families = {"squares": "normal", "logistic": "binomial", "poisson": "poisson"}
 
-        return jax.lax.fori_loop(0, epochs, epoch, jnp.asarray(problem.start))
+    def make(effort: int, l2: float) -> Any:
+        return GeneralizedLinearRegressor(
+            family=families[problem.kind],
+            alpha=float(l2 + problem.l1),
+            l1_ratio=float(problem.l1 > 0),
+            fit_intercept=problem.intercept,
+            gradient_tol=_tolerance(effort),
+            warm_start=True,
+        )
 
-    for size, rate in _svrg_grid(problem):
-        yield f"batch {size}, rate {rate:.2g}", functools.partial(solve, size, data, rate)
-
-
-def _estimator_variants(problem: Problem, make: Callable[[int], Any]) -> Variants:
-    """A scikit-learn style estimator on each input format. None of them has the robust loss."""
-    formats = {"float32": problem.x, "float64": problem.x.astype(np.float64)}
-    if np.mean(problem.x != 0) < 0.3:
-        formats = {f"sparse {k}": scipy.sparse.csr_matrix(x) for k, x in formats.items()} | formats
-
-    def fit(x: Any, budget: int) -> np.ndarray:
-        weights = np.squeeze(make(budget).fit(x, problem.y.astype(x.dtype)).coef_)
-        return weights if weights.shape == problem.start.shape else weights.T
-
-    if problem.kind != "robust":
-        yield from ((name, functools.partial(fit, x)) for name, x in formats.items())
+    if problem.kind in families and _few_parameters(problem):
+        yield from _estimator(problem, "auto", make)
 
 
-def cyanure(problem: Problem, data: tuple) -> Variants:
-    """Its own choice of solver, and the quasi-Newton and accelerated MISO."""
+def skglm(problem: Problem) -> Variants:
+    """Its lasso and its L1 logistic regression."""
+    from skglm import Lasso, SparseLogisticRegression
+
+    def make(effort: int, _: float) -> Any:
+        estimator = Lasso if problem.kind == "squares" else SparseLogisticRegression
+        return estimator(alpha=problem.l1, tol=_tolerance(effort), fit_intercept=False)
+
+    if problem.l1:
+        yield from _estimator(
+            dataclasses.replace(problem, x=np.asfortranarray(problem.x)), "default", make
+        )
+
+
+def cyanure(problem: Problem) -> Variants:
+    """Its own choice of solver, and the quasi-Newton and accelerated MISO. It needs a penalty."""
     from cyanure.estimators import Classifier, Regression
 
-    def make(solver: str, budget: int) -> Any:
-        options = {"lambda_1": problem.l2, "solver": solver, "max_iter": budget, "tol": 1e-12}
-        options |= {"fit_intercept": False, "verbose": False, "duality_gap_interval": budget + 1}
+    def make(solver: str, effort: int, l2: float) -> Any:
+        options = {
+            "penalty": "l1" if problem.l1 else "l2",
+            "lambda_1": l2 + problem.l1,
+            "tol": 1e-12,
+        }
+        options |= {"max_iter": _iterations(effort), "duality_gap_interval": _NO_LIMIT}
+        options |= {"solver": solver, "fit_intercept": False, "verbose": False, "warm_start": True}
         if problem.kind == "squares":
             return Regression(**options)
         return Classifier(
             "logistic" if problem.kind == "logistic" else "multiclass-logistic", **options
         )
 
-    for solver in ("auto", "qning-miso", "catalyst-miso"):
-        for name, fit in _estimator_variants(problem, functools.partial(make, solver)):
-            yield f"{solver}, {name}", fit
+    if problem.kind in ("squares", "logistic", "softmax") and not problem.intercept:
+        for solver in ("auto", "qning-miso", "catalyst-miso"):
+            yield from _estimator(problem, solver, functools.partial(make, solver))
 
 
-def _scikit_learn(for_classes: str, for_squares: str, problem: Problem, data: tuple) -> Variants:
-    penalty = problem.l2 * len(problem.y)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _optax_lbfgs(
+    problem: Problem, memory: int, params: Any, data: tuple, l2: float, iterations: int
+) -> Any:
+    optimizer = optax.lbfgs(memory_size=memory)
+    loss = functools.partial(problem.loss, batch=data, l2=l2)
 
-    def make(budget: int) -> Any:
-        options = {"fit_intercept": False, "max_iter": budget, "tol": 1e-12, "random_state": 0}
-        if problem.kind == "squares":
-            return linear_model.Ridge(penalty, solver=for_squares, **options)
-        return linear_model.LogisticRegression(C=1 / penalty, solver=for_classes, **options)
+    def step(_: int, carry: tuple) -> tuple:
+        params, state = carry
+        value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
+        updates, state = optimizer.update(
+            grad, state, params, value=value, grad=grad, value_fn=loss
+        )
+        return optax.apply_updates(params, updates), state
 
-    return _estimator_variants(problem, make)
+    return jax.lax.fori_loop(0, iterations, step, (params, optimizer.init(params)))[0]
 
 
-OURS = {"minimize": minimize, "minimize, default tol": minimize_to_the_end}
+def optax_lbfgs(problem: Problem) -> Variants:
+    """Compiled into one loop, with a memory of 10 or 100, on data that is on the device already."""
+    if problem.l1 or scipy.sparse.issparse(problem.x):
+        return
+    data = jax.device_put((problem.x, problem.y))
+
+    def fit(memory: int, effort: int, x: jax.Array = data[0]) -> Fits:
+        fits = [problem.start]
+        for l2 in problem.l2:
+            fits.append(
+                _optax_lbfgs(problem, memory, fits[-1], (x, data[1]), l2, _iterations(effort))
+            )
+        return fits[1:]
+
+    def standardised(memory: int, effort: int) -> Fits:
+        return _standardised(data[0], functools.partial(fit, memory, effort))
+
+    for memory in (100, 10):
+        if problem.intercept:
+            yield f"memory {memory}, standardised", functools.partial(standardised, memory)
+        else:
+            yield f"memory {memory}", functools.partial(fit, memory)
+
+
+OURS = {"minimize": minimize, "minimize, to the target": minimize_to_the_target}
 PEERS = {
-    "optax.lbfgs": lbfgs,
-    "Adam": adam,
-    "plain SVRG": svrg,
-    "nemos SVRG": nemos,
+    "Newton-Cholesky": newton_cholesky,
+    "optax.lbfgs": optax_lbfgs,
+    "scikit-learn": scikit_learn,
+    "liblinear": liblinear,
+    "glum": glum,
+    "skglm": skglm,
     "cyanure": cyanure,
-    "sklearn SAGA": functools.partial(_scikit_learn, "saga", "saga"),
-    "sklearn L-BFGS or CG": functools.partial(_scikit_learn, "lbfgs", "sparse_cg"),
-}
-SECOND_ORDER = {
-    "sklearn Newton-Cholesky": functools.partial(_scikit_learn, "newton-cholesky", "cholesky")
 }

@@ -13,11 +13,11 @@ from symoptax._core import trees
 from symoptax._core.trees import Tree
 
 
-def count_examples(data: Tree) -> int:
+def count_examples(data: Tree, is_leaf: Callable[[Any], bool] | None = None) -> int:
     """The length of the leading axis that the arrays share. Scalars, such as keys, are ignored."""
     lengths = {
         jax.tree_util.keystr(path): np.shape(leaf)[0]
-        for path, leaf in jax.tree.leaves_with_path(data)
+        for path, leaf in jax.tree.leaves_with_path(data, is_leaf)
         if np.ndim(leaf)
     }
     if len(set(lengths.values())) != 1:
@@ -32,7 +32,7 @@ def scalar_loss(value: Any) -> jax.Array:
     """Rejects a loss that is not one real number."""
     if not (trees.can_train(value) and np.ndim(value) == 0) or jnp.iscomplexobj(value):
         raise ValueError(
-            "`loss_fn` must return one real scalar, the mean over the batch, but returned "
+            "`loss_fn` must return one real scalar, such as the mean over the batch, but returned "
             f"{jax.tree.map(jax.typeof, value)}."
         )
     return trees.as_array(value)

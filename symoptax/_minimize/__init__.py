@@ -1,1 +1,1 @@
-"""The finite-sum solver. `solver` checks the input, and `loops` runs what `tuning` chooses."""
+"""The finite-sum solver. `solver` is its public face, and `newton` its loop."""

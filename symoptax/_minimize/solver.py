@@ -1,65 +1,113 @@
 """The public face of the finite-sum solver."""
 
 import functools
-import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+import threadpoolctl
 
 from symoptax._core import arguments, trees
 from symoptax._core.arguments import Scalar
 from symoptax._core.trees import Tree
-from symoptax._gradients.full_gradient import count_examples, scalar_loss
-from symoptax._minimize.finite_sum import FiniteSum
-from symoptax._minimize.loops import Loops
+from symoptax._gradients.full_gradient import count_examples
+from symoptax._minimize import inputs
+from symoptax._minimize.backend import Array, namespace
+from symoptax._minimize.implicit import differentiable
+from symoptax._minimize.inputs import Template
+from symoptax._minimize.newton import descend
+from symoptax._minimize.objective import Objective, is_sparse
+from symoptax._minimize.problem import Problem
+from symoptax._minimize.region import Point, region_of
 from symoptax._minimize.result import MinimizeResult, Status
+from symoptax._minimize.run import ProgressBar, Run, Settings, slope_norm
+from symoptax._minimize.svrg_loops import InnerLoop, follow
 
-_FEWEST_STEPS = 16
+_thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
-@functools.partial(jax.jit, static_argnums=range(7))
+class _Options(NamedTuple):
+    """The arguments that a compiled solver is specific to."""
+
+    inner: InnerLoop | None
+    max_epochs: int
+    random_iterate: bool
+    progress: bool
+    rounded_away: bool
+
+
+@jax.jit
+def _flatten(template: Template) -> jax.Array:
+    return trees.real_coordinates(template.arrays)[0]
+
+
+@jax.jit
+def _unflatten(template: Template, result: MinimizeResult) -> MinimizeResult:
+    params, drawn = jax.tree.map(template.arrays_at, (result.params, result.random_iterate))
+    return result._replace(params=params, random_iterate=drawn)
+
+
 def _solve(
-    loss_fn: Callable[..., jax.Array],
-    optimizer: optax.GradientTransformation | None,
-    batch_size: int,
-    steps: int,
-    max_epochs: int,
-    random_iterate: bool,
-    progress: bool,
-    params: optax.Params,
-    data: Tree,
-    args: tuple,
-    tol: Scalar | None,
-    key: jax.Array | None,
+    problem: Problem, start: Point, options: _Options, tol: Scalar | None, key: jax.Array | None
 ) -> MinimizeResult:
-    x, to_tree = trees.real_coordinates(params)
-    if not x.size:
-        raise ValueError("`params` has no floating-point leaf to optimise. Convert it to floats.")
-    whole = jax.tree.map(lambda leaf: trees.widen(leaf) if trees.can_train(leaf) else leaf, params)
-
-    def to_params(x: jax.Array) -> optax.Params:
-        return trees.overlay(to_tree(x), whole)
-
-    @jax.jit  # Traced once per batch shape.
-    def loss(x: jax.Array, batch: Tree) -> jax.Array:
-        return scalar_loss(loss_fn(to_params(x), batch, *args)).astype(x.dtype)
-
-    key = jax.random.key(0) if key is None else key
-    loops = Loops(FiniteSum(loss, data), batch_size, steps, max_epochs, tol, key, progress)
-    run = loops.start(x)
-    run = loops.tune(run) if optimizer is None else loops.follow(run, optimizer, to_tree)
-    return MinimizeResult(
-        params=to_params(run.best.x),
-        loss=run.best.loss,
-        grad_norm=run.best.grad_norm,
-        epochs=run.epochs,
-        converged=jnp.equal(run.status, Status.CONVERGED.value),
-        status=run.status,
-        history=run.history,
-        random_iterate=to_params(run.random_iterate) if random_iterate else None,
+    """The result, with parameters as vectors."""
+    xp, draws = namespace(start.x), None
+    if key is None and (options.inner or options.random_iterate):
+        key = jax.random.key(0)
+    if key is not None and options.random_iterate:
+        last = jax.random.fold_in(key, options.max_epochs)
+        draws = xp.asarray(jax.random.uniform(last, (options.max_epochs,), jnp.float32))
+    settings = Settings(options.max_epochs, tol, draws, ProgressBar() if options.progress else None)
+    run: Run = (
+        follow(problem, start, settings, options.inner, key)
+        if options.inner
+        else descend(problem, start, settings)
     )
+    settings.report("close", run.epochs)
+    status = run.status
+    if options.rounded_away and tol is None:
+        blames_data = (status == Status.CONVERGED.value) | (status == Status.STALLED.value)
+        status = xp.where(blames_data, np.int32(Status.IMPRECISE), status)
+    return MinimizeResult(
+        params=run.best.x,
+        loss=run.best.loss,
+        grad_norm=slope_norm(run.best),
+        epochs=run.epochs,
+        converged=status == Status.CONVERGED.value,
+        status=status,
+        history=run.history,
+        random_iterate=run.random_iterate if options.random_iterate else None,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def _solve_traced(
+    problem: Problem, x: Array, options: _Options, tol: Scalar | None, key: jax.Array | None
+) -> MinimizeResult:
+    with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
+        fixed, x, tol = jax.lax.stop_gradient((problem, x, tol))
+        result = _solve(fixed, fixed.at(fixed.within_bounds(x)), options, tol, key)
+        x, loss = differentiable(problem, result.params, result.loss)
+    return result._replace(params=x, loss=loss)
+
+
+def _dispatch(
+    problem: Problem, x: Array, options: _Options, tol: Scalar | None, key: jax.Array | None
+) -> MinimizeResult:
+    """Drives the epochs from Python if it can, which leaves little to compile."""
+    if not any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((problem, x, tol, key))
+    ):
+        first = problem.within_bounds(np.asarray(x))
+        evaluated = problem.objective.value_and_grad(first)
+        if not isinstance(evaluated, jax.core.Tracer):  # As it is if the loss closes over one.
+            # After each product, the idle threads of BLAS would spin on the cores that XLA needs.
+            with np.errstate(all="ignore"), _thread_pools().limit(limits=1, user_api="blas"):
+                return _solve(problem, problem.point(first, evaluated), options, tol, key)
+    return _solve_traced(problem, x, options, tol, key)
 
 
 def minimize(
@@ -68,72 +116,79 @@ def minimize(
     data: Tree,
     *,
     args: tuple = (),
+    l1: Any = 0.0,
+    bounds: tuple[Any, Any] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
     inner_steps: int | None = None,
-    max_epochs: int = 300,
+    max_epochs: int = 1000,
     tol: jax.typing.ArrayLike | None = None,
     key: jax.Array | None = None,
     random_iterate: bool = False,
     progress: bool = False,
 ) -> MinimizeResult:
-    """Minimises a mean over examples to high accuracy, by SVRG with momentum.
+    """Minimises a smooth loss on a data set to high accuracy, with no tuning.
 
-    It needs no tuning: it sets the step and momentum from Hessian-vector products, takes back any
-    epoch that raised the loss, and fits a mass matrix if progress is slow. It works under `jit`
-    and `vmap`. A run that fails does not raise, so check `converged` and `message`.
+    It takes quasi-Newton steps on the whole data, from a mass matrix that it fits on a sample of
+    the rows. Columns may have any scale and offset. It works under `jit` and `vmap`, and the
+    solution can be differentiated in `args`, `data`, `l1` and `bounds`. A run that fails does not
+    raise, so check `converged` and `message`.
 
     Args:
-        loss_fn: `loss_fn(params, batch, *args)`: the mean loss of a batch, plus any regulariser.
-            It must be pure. Pass the same function again to reuse the compiled solver.
-        params: The starting point, any pytree of arrays. Only floating leaves are optimised.
-        data: A pytree of arrays with one row per example. It is neither shuffled nor copied.
+        loss_fn: `loss_fn(params, data, *args)`: a mean, a sum or any other pure function of the
+            rows. Pass the same function again to reuse what was compiled.
+        params: The starting point, any pytree. Floating arrays and Python numbers are optimised.
+        data: A pytree of arrays, DataFrames, Series, lists or SciPy sparse matrices, with one row
+            per example. The loss receives arrays, and for a sparse matrix an x that offers `x @ w`.
         args: Further arrays for `loss_fn`. New values need no new compilation.
-        optimizer: An Optax optimizer to run inside `svrg` in place of the automatic one, with no
-            tuning and no going back. `optax.sgd(rate, momentum)` gives the paper's algorithm.
-        batch_size: By default a few dozen, which suits a CPU. Accelerators want more.
-        inner_steps: The steps between snapshots. By default, one pass over the data.
-        max_epochs: The most snapshots to take after the first.
-        tol: Stop once the norm of the full gradient is at most this. By default, stop once it is
-            so small that a gradient step would change the loss or the parameters by less than
-            rounding does, a test that does not depend on the scale of either.
-        key: Draws the batches. The same key gives the same result.
+        l1: Adds `Σ l1·|θ|` to the loss, and gives exact zeros. A number, or a tree like `params`
+            or a prefix of one.
+        bounds: A pair `(low, high)`, each of the same form as `l1`. None stands for no bound.
+        optimizer: An Optax optimizer to run inside `svrg` in place of the automatic method, with
+            no tuning and no going back. `optax.sgd(rate, momentum)` gives the paper's SVRG-CM.
+        batch_size: The rows in a step of `optimizer`: a few dozen on a CPU, and 1,024 elsewhere.
+        inner_steps: The steps of `optimizer` in an epoch. By default, one pass over the data.
+        max_epochs: The most epochs. Each is one step of the automatic method, or one snapshot.
+        tol: Stop once the norm of the gradient is at most this. By default, stop at a minimum.
+        key: Draws the batches of `optimizer`, and the random iterate.
         random_iterate: Whether to also return the uniformly random iterate of the paper's bound.
-        progress: Whether to print a line for each epoch.
+        progress: Whether to show a progress bar.
 
     Examples:
         >>> import jax.numpy as jnp, numpy as np, symoptax
-        >>> x = np.random.default_rng(0).normal(size=(1000, 2))
-        >>> y = x @ [2.0, -3.0]
+        >>> x = np.random.default_rng(0).normal(size=(1000, 3))
+        >>> y = x @ [2.0, -3.0, 0.0]
         >>> def loss(w, batch):
         ...     x, y = batch
         ...     return jnp.mean((x @ w - y) ** 2)
-        >>> result = symoptax.minimize(loss, np.zeros(2), (x, y))
-        >>> print(result.converged, *(f"{w:.3f}" for w in result.params))
-        True 2.000 -3.000
+        >>> result = symoptax.minimize(loss, np.zeros(3), (x, y), l1=0.001)
+        >>> print(result.converged, *(f"{w:.2f}" for w in result.params), result.params[2] == 0)
+        True 2.00 -3.00 0.00 True
     """
-    examples = count_examples(data)
-    if not examples:
-        raise ValueError("`data` is empty: its leading axis has length 0.")
     if not isinstance(args, tuple):
         raise TypeError(f"`args` must be a tuple, as in `args=(value,)`, but is {args!r}.")
-    if batch_size is None:
-        # Small batches need the fewest epochs. Below about 48 rows, a step's overhead dominates.
-        batch_size = min(math.isqrt(examples), max(48, round(1.5 * examples ** (1 / 3))))
-    batch_size = min(examples, arguments.positive_integer("batch_size", batch_size))
-    if inner_steps is None:
-        inner_steps = max(_FEWEST_STEPS, examples // batch_size)
-    return _solve(
-        loss_fn,
-        optimizer,
-        batch_size,
-        arguments.positive_integer("inner_steps", inner_steps),
+    data, rounded_away = inputs.tidy("data", data, lists_are_columns=True)
+    size = count_examples(data, is_leaf=is_sparse)
+    if not size:
+        raise ValueError("`data` is empty: its leading axis has length 0.")
+    template = Template.of(params)
+    x = _flatten(template)
+    problem = Problem(
+        Objective(template, data, inputs.tidy("args", args)[0], loss_fn, size, template.eps),
+        region_of(l1, bounds, template, x.dtype),
+    )
+    if problem.region and optimizer is not None:
+        raise ValueError("`l1` and `bounds` need the automatic method. Pass no `optimizer`.")
+    counts = {"batch_size": batch_size, "inner_steps": inner_steps}
+    counts = {k: None if v is None else arguments.positive_integer(k, v) for k, v in counts.items()}
+    options = _Options(
+        None if optimizer is None else InnerLoop.of(optimizer, size, *counts.values()),
         arguments.positive_integer("max_epochs", max_epochs),
         random_iterate,
         progress,
-        params,
-        data,
-        args,
-        None if tol is None else arguments.number("tol", tol),
-        key,
+        rounded_away,
     )
+    tolerance = None if tol is None else arguments.number("tol", tol)
+    result = _unflatten(template, _dispatch(problem, x, options, tolerance, key))
+    drawn = template.rebuild(result.random_iterate) if random_iterate else None
+    return result._replace(params=template.rebuild(result.params), random_iterate=drawn)

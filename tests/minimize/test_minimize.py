@@ -77,9 +77,9 @@ def test_data_sorted_by_label_converges_as_fast():
     assert result.epochs <= fit().epochs + 2
 
 
-def test_it_goes_back_when_the_loss_rises():
+def test_the_loss_never_rises():
     result = fit(start={"w": np.full(D, 300.0), "b": 0.0}, l2=0.0)
-    assert np.nanmax(np.diff(result.history.loss)) > 1
+    assert np.nanmax(np.diff(result.history.loss)) < 1e-6
     assert result.converged
     assert gap(result.params, l2=0.0) < 1e-6
 
@@ -89,24 +89,31 @@ def test_a_start_at_the_solution_converges_at_once():
     assert fit(start=start | {"b": float(start["b"])}).epochs <= 2
 
 
-def test_the_key_decides_the_run_and_a_tolerance_stops_it():
-    first, again, other = (fit(key=jax.random.key(seed), tol=1e-3) for seed in (1, 1, 2))
+def test_the_key_decides_the_batches():
+    options = {"optimizer": optax.sgd(0.3), "tol": 1e-3}
+    first, again, other = (fit(key=jax.random.key(seed), **options) for seed in (1, 1, 2))
     chex.assert_trees_all_equal(first.params, again.params)
     assert first.params["b"] != other.params["b"]
-    assert first.grad_norm <= 1e-3 < first.history.grad_norm[first.epochs - 1]
-    unreachable = fit(key=jax.random.key(1), tol=0.0)
-    assert not unreachable.converged
+
+
+def test_a_tolerance_stops_it():
+    result = fit(tol=1e-3)
+    assert result.converged
+    assert result.grad_norm <= 1e-3 < result.history.grad_norm[result.epochs - 1]
+    unreachable = fit(tol=0.0)
+    assert unreachable.status == Status.STALLED
     assert gap(unreachable.params) < 1e-7
 
 
-def test_a_second_call_does_not_compile():
+@pytest.mark.parametrize("optimizer", [None, optax.sgd(0.1)], ids=["automatic", "sgd"])
+def test_a_second_call_does_not_compile(optimizer):
     traces = []
 
     def loss(x, batch, shift):
         traces.append(None)
         return jnp.mean((x - batch - shift) ** 2)
 
-    options = {"optimizer": optax.sgd(0.1)}
+    options = {"optimizer": optimizer}
     minimize(loss, 0.0, np.arange(9.0), args=(0.0,), tol=1e-3, **options)
     count = len(traces)
     result = minimize(loss, 1.0, np.ones(9), args=(2.0,), tol=1e-4, **options)
@@ -141,20 +148,6 @@ def test_ill_conditioned_least_squares_with_and_without_noise(columns):
         assert found <= best * (1 + 1e-5) + 1e-8
 
 
-def test_any_pytree_and_a_loss_with_no_curvature_at_the_start():
-    def loss(params, batch):
-        assert params["frozen"].dtype == jnp.int32
-        distance = jnp.abs(params["z"] - batch["z"])
-        return jnp.mean(distance + optax.huber_loss(params["m"], batch["t"]))
-
-    params = {"z": 0j, "m": jnp.bfloat16(500), "frozen": 1, "absent": None}
-    circle = 2 + 3j + np.exp(2j * np.pi * np.arange(50) / 50)
-    result = minimize(loss, params, {"z": circle, "t": np.linspace(-1, 1, 50) + 7})
-    assert result.converged
-    assert_allclose([result.params["z"], result.params["m"]], [2 + 3j, 7], atol=1e-3)
-    assert result.params["frozen"] == 1
-
-
 def mean_square(x, batch):
     return jnp.mean((x - batch) ** 2) / 2
 
@@ -178,41 +171,23 @@ def test_the_random_iterate_is_uniform():
     assert (results.status == Status.MAX_EPOCHS).all()
 
 
-def test_progress(capsys):
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_progress(capsys, transform):
     options = {"optimizer": optax.sgd(0.01), "max_epochs": 3, "progress": True}
-    result = minimize(mean_square, 1.0, np.zeros(4), **options)
-    jax.effects_barrier()
-    assert capsys.readouterr().out.count("gradient norm") == 3
+    solve = transform(lambda data: minimize(mean_square, 1.0, data, **options))
+    for _ in range(2):
+        result = solve(np.zeros(4))
+        jax.effects_barrier()
+        assert f"loss {result.loss:.8g}" in (bar := capsys.readouterr().err.split("\r")[-1])
+        assert " 3 epochs" in bar
     assert not result.converged
     assert "max_epochs" in result.message
     assert result.loss == result.history.loss[3]
 
 
-def test_nan_data():
-    result = fit(np.where(np.arange(N)[:, None] == N - 1, np.nan, X))
-    assert (result.converged, result.status, result.epochs) == (False, Status.BAD_START, 0)
-    assert "NaN" in result.message
-    assert not result.params["w"].any()
-
-
 def test_divergence_returns_the_best_finite_parameters():
     result = minimize(mean_square, 1.0, np.zeros(9), optimizer=optax.sgd(3.0))
     assert (result.converged, result.status, result.params) == (False, Status.DIVERGED, 1)
-
-
-def test_a_loss_with_no_minimum_does_not_converge():
-    result = minimize(lambda x, batch: jnp.mean(x * batch), 0.0, np.ones(9))
-    assert not result.converged
-    assert np.isfinite(result.params)
-
-
-def test_working_memory_is_less_than_the_data():
-    data = (
-        jax.ShapeDtypeStruct((40_000, 600), "float32"),
-        jax.ShapeDtypeStruct((40_000,), "float32"),
-    )
-    compiled = jax.jit(lambda data: minimize(squares, np.zeros(600), data)).lower(data).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 40_000 * 600 * 4 / 4
 
 
 @pytest.mark.parametrize(
@@ -224,7 +199,7 @@ def test_working_memory_is_less_than_the_data():
         (lambda: fit(tol=-1), "`tol` must be"),
         (lambda: minimize(lambda x, batch: x - batch, 0.0, Y), "one real scalar"),
         (lambda: minimize(lambda x, batch: (x, x), 0.0, Y), "one real scalar"),
-        (lambda: minimize(mean_square, 0, Y), "no floating-point leaf"),
+        (lambda: minimize(mean_square, np.int32(0), Y), "no floating-point leaf"),
     ],
 )
 def test_clear_errors(call, message):

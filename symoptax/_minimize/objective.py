@@ -1,0 +1,174 @@
+"""The caller's loss as a function of one real vector, and its compiled derivatives.
+
+Values and gradients always come from the whole data, so the loss may have any form. Samples of
+the rows serve only to estimate curvature and noise.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from symoptax._core.trees import Tree
+from symoptax._gradients.full_gradient import scalar_loss
+from symoptax._minimize.backend import Array, namespace
+from symoptax._minimize.inputs import Template
+from symoptax._minimize.sparse import SparseMatrix
+
+_PAIRS = 3
+_NO_DERIVATIVE = ValueError, TypeError, NotImplementedError  # As of a callback, or a while loop.
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+# The numbers in one activation of a block of Hessian products: a CPU's cache, or 0.25 GB.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 2**21, 2**26
+
+
+def is_sparse(node: Any) -> bool:
+    """An `is_leaf` that stops at a sparse matrix."""
+    return isinstance(node, SparseMatrix)
+
+
+def _spread_rows(size: int, count: int) -> np.ndarray:
+    """One row from each of `count` runs of neighbours, so sorted or periodic data does no harm."""
+    edges = np.arange(count + 1) * size // count
+    offsets = np.arange(1, count + 1) * _GOLDEN_RATIO % 1 * np.diff(edges)
+    return (edges[:-1] + offsets).astype(np.int32)
+
+
+def _compiled(*static: str) -> Callable[[Callable], Callable]:
+    """Compiles a method, in full float32. For a NumPy x it returns NumPy arrays."""
+
+    def decorate(method: Callable) -> Callable:
+        @functools.wraps(method)
+        def precise(*args: Any, **kwargs: Any) -> Any:
+            with jax.default_matmul_precision("highest"):
+                return method(*args, **kwargs)
+
+        jitted = jax.jit(precise, static_argnames=static)
+
+        def call(objective: "Objective", x: Array, *args: Any, **kwargs: Any) -> Any:
+            result = jitted(objective, x, *args, **kwargs)
+            if namespace(x) is np:
+                return jax.tree.map(np.asarray, result)
+            return jax.lax.stop_gradient(result)  # The solution is differentiated implicitly.
+
+        return call
+
+    return decorate
+
+
+class Noise(NamedTuple):
+    """How the examples differ.
+
+    Attributes:
+        deviations: A few rows, each as large as the deviation of one example's gradient from the
+            mean, on the scale of the whole loss.
+        is_sum: Whether the loss grows with the number of rows, unlike a mean.
+    """
+
+    deviations: Array
+    is_sum: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """`loss_fn(params, data, *args)` for data of `size` rows."""
+
+    template: Template
+    data: Tree
+    args: tuple
+    loss_fn: Callable[..., jax.Array] = dataclasses.field(metadata={"static": True})
+    size: int = dataclasses.field(metadata={"static": True})
+    eps: float = dataclasses.field(metadata={"static": True})
+
+    def take(self, rows: Array) -> Tree:
+        """Some rows of the data."""
+
+        def take(leaf: Any) -> Any:
+            if is_sparse(leaf):
+                return leaf.take(rows)
+            return leaf.at[rows].get(mode="promise_in_bounds") if np.ndim(leaf) else leaf
+
+        return jax.tree.map(take, self.data, is_leaf=is_sparse)
+
+    def loss(self, x: jax.Array, batch: Tree) -> jax.Array:
+        """The loss on a batch."""
+        params = self.template.rebuild(self.template.arrays_at(x))
+        return scalar_loss(self.loss_fn(params, batch, *self.args)).astype(x.dtype)
+
+    def _sample(self, rows: int) -> Tree:
+        return self.data if rows == self.size else self.take(_spread_rows(self.size, rows))
+
+    @functools.partial(jax.jit, static_argnames="rows")
+    def _sample_loss(self, x: jax.Array, rows: int) -> jax.Array:
+        return self.loss(x, self._sample(rows))
+
+    def accepts(self, x: Array, rows: int) -> bool:
+        """Whether the loss runs on this many rows. One that closes over a column does not."""
+        try:
+            Objective._sample_loss.eval_shape(self, x, rows=rows)
+        except Exception:  # The loss ran on the whole data, so the number of rows is the cause.
+            return False
+        return True
+
+    @jax.jit
+    def value_and_grad(self, x: jax.Array) -> jax.Array:
+        """The gradient on the whole data, with the loss as one more entry."""
+        with jax.default_matmul_precision("highest"):
+            value, grad = jax.value_and_grad(self.loss)(x, self.data)
+        return jnp.append(grad, value)
+
+    @_compiled("rows")
+    def hessian_times(self, x: jax.Array, directions: jax.Array, rows: int) -> jax.Array:
+        """The products of each row of `directions` with the Hessian on a sample of the data."""
+        gradient = functools.partial(jax.grad(self.loss), batch=self._sample(rows))
+        try:  # Reverse mode twice, since `odeint` and `custom_vjp` have no forward mode.
+            pullback = jax.vjp(gradient, x)[1]
+            equations = jax.make_jaxpr(pullback)(x).eqns
+        except _NO_DERIVATIVE:
+            return jax.lax.map(functools.partial(self._difference, gradient, x), directions)
+        activation = max([len(x), *(v.aval.size for e in equations for v in e.outvars)])
+        block = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
+        room = max(block, sum(np.size(leaf) for leaf in jax.tree.leaves(self.data)) // 16)
+        blocks = math.ceil(len(directions) / max(1, room // activation))
+        # Equal blocks, so that the loss is compiled once.
+        padded = jnp.pad(directions, ((0, -len(directions) % blocks), (0, 0)))
+        products = jax.lax.map(jax.vmap(pullback), padded.reshape(blocks, -1, len(x)))[0]
+        return products.reshape(padded.shape)[: len(directions)]
+
+    def _difference(self, gradient: Callable, x: jax.Array, direction: jax.Array) -> jax.Array:
+        """A Hessian product by central differences, for a gradient that has no derivative."""
+        step = self.eps ** (1 / 3) / jnp.max(jnp.abs(direction) / jnp.maximum(jnp.abs(x), 1))
+        return (gradient(x + step * direction) - gradient(x - step * direction)) / (2 * step)
+
+    @_compiled()
+    def slope_along(self, x: jax.Array, direction: jax.Array) -> jax.Array:
+        """The derivative along a direction, in the order of forward mode."""
+        pullback = jax.vjp(functools.partial(self.loss, batch=self.data), x)[1]
+        try:
+            return jax.grad(lambda weight: pullback(weight)[0] @ direction)(jnp.ones_like(x[0]))
+        except _NO_DERIVATIVE:
+            return jnp.zeros_like(x[0])
+
+    @property
+    def group_size(self) -> int:
+        """The rows in each of the groups that `noise` compares."""
+        return min(max(self.size // 192, 2), 64)
+
+    @_compiled()
+    def noise(self, x: jax.Array) -> Noise:
+        """Compares the gradients of a few pairs of groups of rows. A regulariser cancels out."""
+        rows = np.random.default_rng(0).choice(self.size, (2 * _PAIRS, self.group_size), False)
+        groups = np.sort(rows).astype(np.int32)
+        gradients = jax.vmap(lambda rows: jax.grad(self.loss)(x, self.take(rows)))
+        single, double = gradients(groups), gradients(np.repeat(groups[:2], 2, 1))
+        differences = single[::2] - single[1::2]
+        # Repeating each row doubles the difference between two sums, but not between two means.
+        is_sum = jnp.abs(double[0] - double[1]).max() > 1.5 * jnp.abs(differences[0]).max()
+        scale = math.sqrt(self.group_size / 2) * jnp.where(is_sum, self.size / self.group_size, 1)
+        return Noise(scale * differences, is_sum)

@@ -1,0 +1,56 @@
+"""Two places where the gradient vanishes with no minimum: a plateau, and infinity."""
+
+from symoptax._minimize import backend
+from symoptax._minimize.backend import Array, namespace
+from symoptax._minimize.low_rank_mass import random_signs
+from symoptax._minimize.problem import Problem
+from symoptax._minimize.region import Point
+
+_NUDGE = 0.1
+_NUDGE_BITS = 8
+_COLLAPSE = 1e-3
+_FAR = 1e3
+
+
+def leave_plateau(problem: Problem, start: Point) -> Point:
+    """Nudges the parameters that have no gradient only because others are zero too.
+
+    No derivative tells the weights of a network of zeros from unused ones. After a nudge, an
+    unused weight still has no gradient, or one that a penalty points back.
+    """
+    xp = namespace(start.x)
+    idle = (start.grad == 0) & (start.x == 0)
+    idle = idle & (problem.region.l1 == 0) if problem.region else idle
+
+    def nudge(start: Point) -> Point:
+        # Sizes differ as well as signs, or hidden units could come out alike.
+        digits = (0.5 ** xp.arange(1, _NUDGE_BITS + 1)).astype(start.x.dtype)
+        noise = digits @ random_signs(start.x, _NUDGE_BITS)
+        trial = problem.at(problem.within_bounds(start.x + _NUDGE * idle * noise))
+        leads_away = (trial.grad * (trial.x - start.x) < 0).any()
+        harmless = trial.loss - start.loss <= xp.abs(start.loss)
+        return backend.select(trial.finite & leads_away & harmless, trial, start)
+
+    return backend.when(start.finite & (idle.sum() > 1), nudge, start)
+
+
+def runs_off(
+    problem: Problem, start: Point, old: Point, new: Point, diagonal: Array, straight: Array
+) -> Array:
+    """Whether the loss never rises along the last step, however far that is followed.
+
+    It looks only if that step met no curvature, or if the curvature along the whole way has
+    collapsed, as it does when a classifier separates its classes.
+    """
+    xp = namespace(new.x)
+    move, way = new.x - old.x, new.x - start.x
+    curvature = (way * diagonal) @ way
+    collapsed = curvature < _COLLAPSE * xp.abs(start.slope @ way)
+
+    def look(_: Array) -> Array:
+        reach = _FAR * xp.sqrt(xp.fmax(1, curvature / ((move * diagonal) @ move)))
+        x = new.x + reach * move
+        far = problem.at(problem.within_bounds(x))
+        return (far.x == x).all() & (far.loss <= new.loss) & (far.slope @ move <= 0)
+
+    return backend.when(move.any() & (collapsed | straight), look, xp.asarray(False))
