@@ -3,6 +3,7 @@
 Naming a problem times it again. The peers' searches are kept until their entry is deleted.
 """
 
+import collections
 import json
 import sys
 import warnings
@@ -24,27 +25,22 @@ def _duration(seconds: float) -> str:
 
 def report(entries: dict[str, Any]) -> str:
     """A row for each problem, with the leads over its best peer, and their geometric means."""
-    rows, leads = [], []
+    rows, leads = [], collections.defaultdict(list)
     for name, entry in entries.items():
-        seconds, first = entry["seconds"], entry["first_call"]
-        peers = [peer for peer in seconds if peer in PEERS]
-        best = min(peers, key=seconds.get)
-        leads.append([seconds[best] / seconds[ours] for ours in OURS])
-        rows.append(
-            {
-                "problem": name,
-                "size": "{:,} × {:,}".format(*entry["shape"]),
-                "best peer": best,
-                "its time": _duration(seconds[best]),
-                "`minimize`": _duration(seconds["minimize"]),
-                "lead": f"{leads[-1][0]:.2f}×",
-                "lead at the target": f"{leads[-1][1]:.2f}×",
-                "first call": _duration(first["minimize"]),
-            }
-        )
-    means = [f"**{geometric_mean(column):.2f}×**" for column in zip(*leads, strict=True)]
-    rows.append({"problem": "geometric mean", "lead": means[0], "lead at the target": means[1]})
-    return measuring.table(rows)
+        seconds = entry["seconds"]
+        best = min((solver for solver in seconds if solver in PEERS), key=seconds.get)
+        row = {"problem": name, "size": "{:,}×{:,}".format(*entry["shape"])}
+        row["best peer"] = f"{best}, {_duration(seconds[best])}"
+        for column, ours in zip(("default", "at the target", "under `jit`"), OURS, strict=True):
+            row[column] = f"{seconds[best] / seconds[ours]:.2f}×" if ours in seconds else None
+            leads[column] += [seconds[best] / seconds[ours]] if ours in seconds else []
+        first = entry["first_call"]
+        lead = min(first[solver] for solver in first if solver in PEERS) / first["minimize"]
+        large = entry["numbers"] >= 1e8
+        row["first call"] = _duration(first["minimize"]) + (f" ({lead:.2f}×)" if large else "")
+        rows.append(row)
+    means = {column: f"**{geometric_mean(values):.2f}×**" for column, values in leads.items()}
+    return measuring.table([*rows, {"problem": "geometric mean"} | means])
 
 
 def _save(results: dict[str, Any]) -> None:
@@ -64,6 +60,7 @@ def main(again: list[str]) -> None:
         if "peers" not in entry:
             entry |= {"shape": problem.x.shape, "peers": protocol.search(problem, PEERS)}
             _save(results)
+        entry["numbers"] = problem.x.size
         entry["ours"] = protocol.search(problem, OURS)
         entry |= protocol.time_all(name, problem, entry["ours"] | entry["peers"])
         entry["machine"] = measuring.machine()

@@ -34,17 +34,17 @@ def _tolerance(effort: int) -> float:
     return 0.4**effort
 
 
+def _along_the_path(problem: Problem, fit: Callable[[Any, float], Any]) -> Fits:
+    """Calls `fit(start, l2)`, each time from the last fit."""
+    return list(itertools.accumulate(problem.l2, fit, initial=problem.start))[1:]
+
+
 def _minimize(problem: Problem, **options: Any) -> Fits:
-    """From the arrays that the peers get. A path starts each fit from the last."""
+    """From the arrays that the peers get."""
     data = (problem.x, problem.y)
     data = jax.device_put(data) if len(problem.l2) > 1 else data
-    fits = [problem.start]
-    for l2 in problem.l2:
-        result = symoptax.minimize(
-            problem.loss, fits[-1], data, args=(l2,), l1=problem.l1, **options
-        )
-        fits.append(result.params)
-    return fits[1:]
+    solve = functools.partial(symoptax.minimize, problem.loss, data=data, l1=problem.l1, **options)
+    return _along_the_path(problem, lambda start, l2: solve(start, args=(l2,)).params)
 
 
 def minimize(problem: Problem) -> Variants:
@@ -55,6 +55,23 @@ def minimize(problem: Problem) -> Variants:
 def minimize_to_the_target(problem: Problem) -> Variants:
     """Stopped at the target, as the peers are."""
     yield "epochs", lambda effort: _minimize(problem, max_epochs=_iterations(effort))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled_minimize(problem: Problem, params: Any, data: tuple, l2: float) -> Any:
+    return symoptax.minimize(problem.loss, params, data, args=(l2,), l1=problem.l1).params
+
+
+def minimize_under_jit(problem: Problem) -> Variants:
+    """Compiled whole, on data that is on the device already, and left to stop by itself."""
+
+    def fit(data: tuple, _: int) -> Fits:
+        return _along_the_path(
+            problem, lambda start, l2: _compiled_minimize(problem, start, data, l2)
+        )
+
+    if not scipy.sparse.issparse(problem.x):  # That cannot be an argument of `jit`.
+        yield "defaults", functools.partial(fit, jax.device_put((problem.x, problem.y)))
 
 
 def _standardised(x: Any, fit: Callable[[Any], Fits]) -> Fits:
@@ -219,7 +236,7 @@ def cyanure(problem: Problem) -> Variants:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _optax_lbfgs(
-    problem: Problem, memory: int, params: Any, data: tuple, l2: float, iterations: int
+    problem: Problem, memory: int, data: tuple, iterations: int, params: Any, l2: float
 ) -> Any:
     optimizer = optax.lbfgs(memory_size=memory)
     loss = functools.partial(problem.loss, batch=data, l2=l2)
@@ -242,12 +259,8 @@ def optax_lbfgs(problem: Problem) -> Variants:
     data = jax.device_put((problem.x, problem.y))
 
     def fit(memory: int, effort: int, x: jax.Array = data[0]) -> Fits:
-        fits = [problem.start]
-        for l2 in problem.l2:
-            fits.append(
-                _optax_lbfgs(problem, memory, fits[-1], (x, data[1]), l2, _iterations(effort))
-            )
-        return fits[1:]
+        solve = functools.partial(_optax_lbfgs, problem, memory, (x, data[1]), _iterations(effort))
+        return _along_the_path(problem, solve)
 
     def standardised(memory: int, effort: int) -> Fits:
         return _standardised(data[0], functools.partial(fit, memory, effort))
@@ -259,7 +272,11 @@ def optax_lbfgs(problem: Problem) -> Variants:
             yield f"memory {memory}", functools.partial(fit, memory)
 
 
-OURS = {"minimize": minimize, "minimize, to the target": minimize_to_the_target}
+OURS = {
+    "minimize": minimize,
+    "minimize, to the target": minimize_to_the_target,
+    "minimize, under jit": minimize_under_jit,
+}
 PEERS = {
     "Newton-Cholesky": newton_cholesky,
     "optax.lbfgs": optax_lbfgs,

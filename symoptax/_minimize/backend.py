@@ -4,7 +4,8 @@ Outside `jit`, only the loss and its derivatives are compiled, and Python drives
 takes `xp = namespace(array)` for its arithmetic, and these functions for all that differs.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -21,6 +22,17 @@ State = TypeVar("State")
 def namespace(array: Array) -> ModuleType:
     """`numpy` or `jax.numpy`."""
     return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
+@contextlib.contextmanager
+def own_arithmetic() -> Iterator[None]:
+    """Full float32 and NumPy's promotion, whatever the caller's settings and the device's."""
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
 
 
 def loop(

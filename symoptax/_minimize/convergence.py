@@ -11,9 +11,8 @@ import numpy as np
 from symoptax._minimize import backend
 from symoptax._minimize.backend import Array, namespace
 from symoptax._minimize.dense_mass import DenseMass
+from symoptax._minimize.fitting import Mass
 from symoptax._minimize.line_search import loss_change
-from symoptax._minimize.objective import Noise
-from symoptax._minimize.plan import Mass
 from symoptax._minimize.problem import Problem
 from symoptax._minimize.region import Point
 from symoptax._minimize.result import Status
@@ -27,20 +26,6 @@ _CHANCE_FIT = 0.2  # Rounding errors that happen to fit the targets gain less, t
 _LUCK = 1e3  # By chance, rounding seldom makes a gain smaller by more than this factor.
 # Epochs without progress before rounding is taken to be the cause, and before giving up.
 _DENSE_PATIENCE, _SKETCH_PATIENCE = (2, 16), (12, 60)
-
-
-def loss_unit(point: Point, noise: Noise, mass: Mass, start: Point) -> Array:
-    """The variance of one example's gradient over the curvature.
-
-    That is about the variance of the residuals for least squares, and 1 for a log-likelihood.
-    """
-    xp = namespace(point.x)
-    ratios = noise.deviations * (noise.deviations / mass.diagonal) * ~mass.blind
-    estimates = xp.sort(ratios.sum(1)) / xp.maximum((~mass.blind).sum(), 1).astype(ratios.dtype)
-    # The median, since one outlier can be as large as it likes. NaN sorts last.
-    unit = estimates[(xp.maximum(xp.isfinite(estimates).sum(), 1) - 1) // 2]
-    unsplit = xp.minimum(xp.abs(point.loss), mass.squared_length(xp.abs(point.x) + xp.abs(start.x)))
-    return backend.select(xp.isfinite(unit), unit, unsplit)
 
 
 class Tolerances(NamedTuple):
@@ -106,10 +91,12 @@ class Progress(NamedTuple):
         return cls(point, zero + xp.inf, xp.int32(0), zero)
 
     def after(self, point: Point, gain: Array, limits: Tolerances) -> "Progress":
-        """Notes an epoch. It improves if it halves the gain, or if the loss fell by much more."""
+        """Notes an epoch. It improves if it halves the gain, or if the loss has clearly fallen."""
         xp = namespace(gain)
         fall = -loss_change(self.mark, point, limits.blur)
-        better = (gain < self.least_gain / 2) | (fall > 4 * xp.maximum(gain, self.scatter))
+        fell = fall > xp.minimum(4 * xp.maximum(gain, self.scatter), _LUCK * limits.tolerable)
+        fell |= self.mark.loss - point.loss > limits.blur / 16
+        better = fell | (gain < self.least_gain / 2)
         improved = Progress(point, xp.minimum(gain, self.least_gain), xp.int32(0), self.scatter / 2)
         idled = self._replace(idle=self.idle + 1, scatter=xp.maximum(gain, self.scatter / 2))
         return backend.select(better, improved, idled)

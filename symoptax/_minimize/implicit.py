@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from symoptax._core.trees import Tree
+from symoptax._minimize.backend import own_arithmetic
+from symoptax._minimize.fitting import Mass, fit_mass
 from symoptax._minimize.inputs import Template
 from symoptax._minimize.objective import Objective
-from symoptax._minimize.plan import Mass, plan
+from symoptax._minimize.plan import plan
 from symoptax._minimize.problem import Problem
 
 _MOST_STEPS = 2000
@@ -75,9 +77,26 @@ def _minimum(x: jax.Array, loss: jax.Array, problem: Problem) -> tuple[jax.Array
     return x, loss
 
 
-@_minimum.defjvp
-@jax.default_matmul_precision("highest")
-@jax.numpy_dtype_promotion("standard")
+def _push_forward(function: Callable, primals: Tree, tangents: Tree) -> Tree:
+    """`jax.jvp` by reverse mode twice, since sparse products and `odeint` have no forward mode."""
+    leaves, structure = jax.tree.flatten(primals)
+    changes = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if not _is_zero(t)}
+
+    def of_moving(moving: dict[int, jax.Array]) -> Tree:
+        return function(
+            *jax.tree.unflatten(structure, [moving.get(i, x) for i, x in enumerate(leaves)])
+        )
+
+    output, pullback = jax.vjp(of_moving, {i: leaves[i] for i in changes})
+    return jax.vjp(pullback, output)[1]((changes,))[0]
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+
+
+@functools.partial(_minimum.defjvp, symbolic_zeros=True)
+@own_arithmetic()
 def _derivative(primals: tuple, tangents: tuple) -> tuple:
     """The gradient g stays zero on the free coordinates, so there H·dx = -dg."""
     (x, loss), problem, change = _minimum(*primals), primals[2], tangents[2]
@@ -85,15 +104,16 @@ def _derivative(primals: tuple, tangents: tuple) -> tuple:
     free, held = jnp.ones(len(x), bool), jnp.zeros_like(x)
     if region:
         free = region.between_kinks(x)
-        held = jnp.where(x == region.high, change.region.high, held)
-        held = jnp.where(x == region.low, change.region.low, held)
-    d_loss, d_grad = jax.jvp(_on_face, (x, problem), (held, change))[1]
+        for bound, move in (region.high, change.region.high), (region.low, change.region.low):
+            held = held if _is_zero(move) else jnp.where(x == bound, move, held)
+    d_loss, d_grad = _push_forward(_on_face, (x, problem), (held, change))
     pullback = jax.vjp(lambda x: _on_face(x, problem)[1], x)[1]
 
     at, fixed = jax.lax.stop_gradient((x, problem))
-    mass = plan(fixed, at)[-1].fit(fixed, fixed.at(at), is_sum=False)
+    point = fixed.at(at)
+    _, mass, unit = fit_mass(fixed, plan(fixed, at)[-1], point, point)
     # With no slope to follow, this drops the directions that the loss does not determine.
-    mass = mass.focus(0 * at, free if region else None, 0 * at[0], eps)
+    mass = mass.focus(0 * at, free if region else None, unit, eps)
     dx = jax.lax.custom_linear_solve(
         lambda v: free * pullback(free * v)[0],
         -(free * d_grad),

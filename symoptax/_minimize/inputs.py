@@ -1,6 +1,8 @@
 """Brings data and parameters, as people pass them, to arrays on the device."""
 
 import dataclasses
+import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from symoptax._core.trees import Tree
 from symoptax._minimize.sparse import SparseMatrix
 
 _ALIGNMENT = 64  # XLA uses host memory in place only at multiples of this many bytes.
+_PIECE = 2**25  # Bytes. More is copied by several threads, since fresh pages are slow to map.
 _ROWS_INSPECTED = 64
 _FEWEST_LEVELS = 128  # A column that spans fewer rounding steps has lost what it said.
 _NUMERIC = "biufc"
@@ -41,7 +44,7 @@ def _numbers(name: str, leaf: Any) -> np.ndarray:
     """A numeric NumPy array, with NaN for a missing value."""
     array = _from_table(name, leaf) if hasattr(leaf, "iloc") else np.asarray(leaf)
     if isinstance(leaf, np.ma.MaskedArray) and leaf.mask.any():
-        return leaf.astype(float).filled(np.nan)
+        return np.ma.filled(leaf.astype(float), np.nan)
     if array.dtype.kind == "O":
         for value in array.flat:
             if not isinstance(value, int | float | np.number | np.bool_ | None):
@@ -68,7 +71,14 @@ def _to_device(array: np.ndarray) -> jax.Array:
     memory = np.empty(length + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     aligned = memory[start : start + length].view(dtype).reshape(array.shape)
-    np.copyto(aligned, array, "unsafe")
+    copy = functools.partial(np.copyto, casting="unsafe")
+    if length < _PIECE:
+        copy(aligned, array)
+    else:
+        with ThreadPoolExecutor() as pool:
+            list(
+                pool.map(copy, *(np.array_split(x, length // _PIECE + 1) for x in (aligned, array)))
+            )
     return jax.device_put(aligned)
 
 

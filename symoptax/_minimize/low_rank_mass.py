@@ -11,6 +11,7 @@ from symoptax._minimize import backend
 from symoptax._minimize.backend import Array, namespace
 
 _SCALING_ROUNDS = 12
+_STANDS_OUT = 8
 _SADDLE_CURVATURE = -1e-2  # Of the largest in the sketch.
 # A penalty gives many directions one curvature, and secants deal with them all at once. Scaling
 # would part them, so at first it is done only if the rows of the Hessian differ this much.
@@ -60,8 +61,13 @@ class LowRankMass(NamedTuple):
         return (scaled**2).sum(-1) + ((scaled @ self.stiffness.T) ** 2).sum(-1)
 
     def gain(self, slope: Array) -> Array:
-        """What steps along single coordinates would take off the loss."""
-        return (slope / self.diagonal) @ slope / 2
+        """What steps along single coordinates would take off the loss.
+
+        One that stands out counts for all, since a flat direction may show in no other.
+        """
+        gains = slope * (slope / self.diagonal) / 2
+        count = (gains > 0).sum().astype(gains.dtype)
+        return namespace(slope).maximum(gains.sum(), count * gains.max() / _STANDS_OUT)
 
     def focus(self, slope: Array, free: Array | None, unit: Array, eps: float) -> "LowRankMass":
         """Keeps to the free coordinates."""
@@ -123,7 +129,7 @@ def fit_low_rank(
     rank: int,
     thorough: Array,
 ) -> LowRankMass:
-    """Evens out the Hessian's rows (Bradley and Murray, 2011), and sketches it with the same probes.
+    """Evens out the Hessian's rows (Bradley and Murray, 2011), and sketches it.
 
     The first arguments are those of `fit_dense`. The probes keep to the interior coordinates, if
     there are enough. `thorough` evens out the rows even if they differ only mildly.

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,10 @@ import numpy as np
 
 from symoptax._core.trees import Tree
 from symoptax._gradients.full_gradient import scalar_loss
-from symoptax._minimize.backend import Array, namespace
+from symoptax._minimize.backend import Array, namespace, own_arithmetic
 from symoptax._minimize.inputs import Template
 from symoptax._minimize.sparse import SparseMatrix
 
-_PAIRS = 3
 _NO_DERIVATIVE = ValueError, TypeError, NotImplementedError  # As of a callback, or a while loop.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 # The numbers in one activation of a block of Hessian products: a CPU's cache, or 0.25 GB.
@@ -40,16 +39,12 @@ def _spread_rows(size: int, count: int) -> np.ndarray:
 
 
 def _compiled(*static: str) -> Callable[[Callable], Callable]:
-    """Compiles a method, in full float32. For a NumPy x it returns NumPy arrays."""
+    """Compiles a method. For a NumPy x it returns NumPy arrays."""
 
     def decorate(method: Callable) -> Callable:
+        jitted = jax.jit(own_arithmetic()(method), static_argnames=static)
+
         @functools.wraps(method)
-        def precise(*args: Any, **kwargs: Any) -> Any:
-            with jax.default_matmul_precision("highest"):
-                return method(*args, **kwargs)
-
-        jitted = jax.jit(precise, static_argnames=static)
-
         def call(objective: "Objective", x: Array, *args: Any, **kwargs: Any) -> Any:
             result = jitted(objective, x, *args, **kwargs)
             if namespace(x) is np:
@@ -59,19 +54,6 @@ def _compiled(*static: str) -> Callable[[Callable], Callable]:
         return call
 
     return decorate
-
-
-class Noise(NamedTuple):
-    """How the examples differ.
-
-    Attributes:
-        deviations: A few rows, each as large as the deviation of one example's gradient from the
-            mean, on the scale of the whole loss.
-        is_sum: Whether the loss grows with the number of rows, unlike a mean.
-    """
-
-    deviations: Array
-    is_sum: Array
 
 
 @jax.tree_util.register_dataclass
@@ -105,6 +87,7 @@ class Objective:
         return self.data if rows == self.size else self.take(_spread_rows(self.size, rows))
 
     @functools.partial(jax.jit, static_argnames="rows")
+    @own_arithmetic()
     def _sample_loss(self, x: jax.Array, rows: int) -> jax.Array:
         return self.loss(x, self._sample(rows))
 
@@ -117,10 +100,10 @@ class Objective:
         return True
 
     @jax.jit
+    @own_arithmetic()
     def value_and_grad(self, x: jax.Array) -> jax.Array:
         """The gradient on the whole data, with the loss as one more entry."""
-        with jax.default_matmul_precision("highest"):
-            value, grad = jax.value_and_grad(self.loss)(x, self.data)
+        value, grad = jax.value_and_grad(self.loss)(x, self.data)
         return jnp.append(grad, value)
 
     @_compiled("rows")
@@ -155,20 +138,20 @@ class Objective:
         except _NO_DERIVATIVE:
             return jnp.zeros_like(x[0])
 
-    @property
-    def group_size(self) -> int:
-        """The rows in each of the groups that `noise` compares."""
-        return min(max(self.size // 192, 2), 64)
+    @_compiled()
+    def largest_offset(self, x: jax.Array, rows: jax.Array) -> jax.Array:
+        """Among the dense columns that vary on some rows, the largest ratio of size to spread."""
+
+        def offset(leaf: jax.Array) -> jax.Array:
+            values = jnp.abs(leaf).astype(x.dtype)
+            spread = jnp.ptp(values, 0)
+            return jnp.where(spread > 0, values[0] / spread, 0).max(initial=0)
+
+        leaves = jax.tree.leaves(self.take(rows), is_leaf=is_sparse)
+        tables = [leaf for leaf in leaves if not is_sparse(leaf) and np.ndim(leaf) > 1]
+        return functools.reduce(jnp.maximum, map(offset, tables), jnp.zeros_like(x[0]))
 
     @_compiled()
-    def noise(self, x: jax.Array) -> Noise:
-        """Compares the gradients of a few pairs of groups of rows. A regulariser cancels out."""
-        rows = np.random.default_rng(0).choice(self.size, (2 * _PAIRS, self.group_size), False)
-        groups = np.sort(rows).astype(np.int32)
-        gradients = jax.vmap(lambda rows: jax.grad(self.loss)(x, self.take(rows)))
-        single, double = gradients(groups), gradients(np.repeat(groups[:2], 2, 1))
-        differences = single[::2] - single[1::2]
-        # Repeating each row doubles the difference between two sums, but not between two means.
-        is_sum = jnp.abs(double[0] - double[1]).max() > 1.5 * jnp.abs(differences[0]).max()
-        scale = math.sqrt(self.group_size / 2) * jnp.where(is_sum, self.size / self.group_size, 1)
-        return Noise(scale * differences, is_sum)
+    def group_gradients(self, x: jax.Array, groups: jax.Array) -> jax.Array:
+        """The gradient on each group of rows, which is a row of indices."""
+        return jax.vmap(lambda rows: jax.grad(self.loss)(x, self.take(rows)))(groups)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from symoptax._minimize import backend
 from symoptax._minimize.backend import Array, namespace
-from symoptax._minimize.plan import Mass
+from symoptax._minimize.fitting import Mass
 from symoptax._minimize.region import Face, Point
 
 _ROUNDS = 32

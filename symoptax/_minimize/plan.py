@@ -1,20 +1,14 @@
 """Which masses to fit, from what they cost beside a gradient."""
 
-import functools
 import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from symoptax._minimize.backend import Array, namespace
-from symoptax._minimize.dense_mass import DenseMass, fit_dense
-from symoptax._minimize.low_rank_mass import LowRankMass, fit_low_rank
+from symoptax._minimize.backend import Array
 from symoptax._minimize.objective import Objective, is_sparse
 from symoptax._minimize.problem import Problem
-from symoptax._minimize.region import Point
-
-Mass = DenseMass | LowRankMass
 
 # Work is counted in the time that a gradient takes for one number of dense data on a CPU.
 _EPOCH_OVERHEAD = 1e6
@@ -31,7 +25,7 @@ _OVERSAMPLING = 24
 _DEAREST_FIRST_DENSE = 16  # Gradients. A dearer dense mass waits until a sketch has proved slow.
 _DEAREST_SKETCH = 10
 _RANKS = 8, 128
-_SECANTS = 8, 100
+_SECANTS, _DENSE_SECANTS = (8, 100), 16
 _ALWAYS_FITS = 2**23  # Numbers, 32 MB in float32.
 _DENSE_COPIES = 12  # The matrices that a dense fit holds at once.
 
@@ -50,24 +44,6 @@ class Level(NamedTuple):
     rank: int | None
     cost: float
     secants: int
-
-    def fit(self, problem: Problem, point: Point, is_sum: Array, thorough: Array = True) -> Mass:
-        """The mass at a point. See `Noise` for `is_sum`, and `fit_low_rank` for `thorough`."""
-        objective, xp = problem.objective, namespace(point.x)
-        weight = xp.where(is_sum, objective.size / self.rows, 1).astype(point.x.dtype)
-        # With no curvature to go by, a coordinate moves by its own size, or by 1.
-        guess = xp.abs(point.slope) / xp.maximum(xp.abs(point.x), 1)
-        fit = (
-            functools.partial(fit_low_rank, rank=self.rank, thorough=thorough)
-            if self.rank
-            else fit_dense
-        )
-        return fit(
-            lambda vectors: weight * objective.hessian_times(point.x, vectors, rows=self.rows),
-            xp.where(guess > 0, guess, 1),
-            problem.region.between_kinks(point.x) if problem.region else xp.ones(len(guess), bool),
-            objective.eps,
-        )
 
 
 class _Costs(NamedTuple):
@@ -112,7 +88,7 @@ def plan(problem: Problem, x: Array) -> list[Level]:
             rows = size
         algebra = _SKETCH_ALGEBRA * count * rank**2 if rank else _DENSE_ALGEBRA * count**3
         cost = (share * directions * data_pass * rows / size + algebra) / gradient
-        secants = int(np.clip(copies // 16, *_SECANTS)) if rank else _SECANTS[0]
+        secants = int(np.clip(copies // 16, *_SECANTS)) if rank else _DENSE_SECANTS
         return Level(rows, rank, cost, secants)
 
     rank = int(np.clip(min(copies / 32 * _PRODUCT_SHARE / share, count // 4), *_RANKS))

@@ -1,13 +1,12 @@
 """What is to be minimised."""
 
-import contextlib
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from symoptax._minimize.backend import Array, namespace
-from symoptax._minimize.objective import Noise, Objective
+from symoptax._minimize.objective import Objective
 from symoptax._minimize.region import Face, Point, Region
 
 
@@ -34,10 +33,3 @@ class Problem(NamedTuple):
     def face(self, point: Point, curvatures: Array) -> Face | None:
         """The face that the next step lies in, or None if the objective has no kinks."""
         return self.region.face(point, curvatures) if self.region else None
-
-    def noise(self, x: Array) -> Noise:
-        """How the examples differ at x. It is NaN where the loss cannot be split to find out."""
-        with contextlib.suppress(Exception):  # For the reason in `Objective.accepts`.
-            return self.objective.noise(x)
-        xp = namespace(x)
-        return Noise(xp.full_like(x[None], np.nan), xp.asarray(False))

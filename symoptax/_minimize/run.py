@@ -3,37 +3,16 @@
 import dataclasses
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from symoptax._core.arguments import Scalar
 from symoptax._minimize import backend
 from symoptax._minimize.backend import Array, namespace
+from symoptax._minimize.progress_bar import ProgressBar
 from symoptax._minimize.region import Point
 from symoptax._minimize.result import History, Status
 
 RUNNING = Status.MAX_EPOCHS  # The status for as long as nothing else ends the run.
-
-
-class ProgressBar:
-    """A bar that opens at a run's first epoch, so that a compiled run can be called again."""
-
-    def __init__(self) -> None:
-        self._bar: tqdm | None = None
-
-    def advance(self, loss: Array, grad_norm: Array) -> None:
-        """Counts an epoch."""
-        if self._bar is None:
-            self._bar = tqdm(desc="minimize", unit=" epochs")
-        self._bar.set_postfix_str(f"loss {loss:.8g}, gradient norm {grad_norm:.3g}", refresh=False)
-        self._bar.update()
-
-    def close(self, epochs: Array) -> None:
-        """Ends the bar. Taking `epochs` makes a compiled run call this after its loop."""
-        if self._bar is not None:
-            self._bar.close()
-        self._bar = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +30,6 @@ class Settings:
     tol: Scalar | None
     draws: Array | None
     bar: ProgressBar | None
-
-    def report(self, method: str, *values: Array) -> None:
-        """Calls a method of the bar, if there is one."""
-        if self.bar and namespace(values[0]) is np:
-            getattr(self.bar, method)(*values)
-        elif self.bar:
-            jax.debug.callback(getattr(self.bar, method), *values)
 
 
 def slope_norm(point: Point) -> Array:
@@ -108,7 +80,9 @@ class Run(NamedTuple):
     def record(self, point: Point, best: Point, iterate: Array, settings: Settings) -> "Run":
         """Adds an epoch that ended at `point`, and passed through `iterate`."""
         run = self._replace(epochs=self.epochs + 1, best=best)._log(point, settings)
-        settings.report("advance", point.loss, run.history.grad_norm[run.epochs])
+        if settings.bar:
+            norms = run.history.grad_norm
+            settings.bar.advance(run.epochs, point.loss, norms[run.epochs], norms[0], settings.tol)
         if settings.draws is None:
             return run
         # Reservoir sampling.

@@ -15,16 +15,18 @@ from symoptax._core.arguments import Scalar
 from symoptax._core.trees import Tree
 from symoptax._gradients.full_gradient import count_examples
 from symoptax._minimize import inputs
-from symoptax._minimize.backend import Array, namespace
+from symoptax._minimize.backend import Array, namespace, own_arithmetic
 from symoptax._minimize.implicit import differentiable
 from symoptax._minimize.inputs import Template
 from symoptax._minimize.newton import descend
 from symoptax._minimize.objective import Objective, is_sparse
 from symoptax._minimize.problem import Problem
+from symoptax._minimize.progress_bar import ProgressBar
 from symoptax._minimize.region import Point, region_of
 from symoptax._minimize.result import MinimizeResult, Status
-from symoptax._minimize.run import ProgressBar, Run, Settings, slope_norm
+from symoptax._minimize.run import Run, Settings, slope_norm
 from symoptax._minimize.svrg_loops import InnerLoop, follow
+from symoptax._minimize.traps import leave_plateau
 
 _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
@@ -54,7 +56,7 @@ def _solve(
     problem: Problem, start: Point, options: _Options, tol: Scalar | None, key: jax.Array | None
 ) -> MinimizeResult:
     """The result, with parameters as vectors."""
-    xp, draws = namespace(start.x), None
+    xp, start, draws = namespace(start.x), leave_plateau(problem, start), None
     if key is None and (options.inner or options.random_iterate):
         key = jax.random.key(0)
     if key is not None and options.random_iterate:
@@ -66,7 +68,8 @@ def _solve(
         if options.inner
         else descend(problem, start, settings)
     )
-    settings.report("close", run.epochs)
+    if settings.bar:
+        settings.bar.close(run.status == Status.CONVERGED.value)
     status = run.status
     if options.rounded_away and tol is None:
         blames_data = (status == Status.CONVERGED.value) | (status == Status.STALLED.value)
@@ -87,7 +90,7 @@ def _solve(
 def _solve_traced(
     problem: Problem, x: Array, options: _Options, tol: Scalar | None, key: jax.Array | None
 ) -> MinimizeResult:
-    with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
+    with own_arithmetic():
         fixed, x, tol = jax.lax.stop_gradient((problem, x, tol))
         result = _solve(fixed, fixed.at(fixed.within_bounds(x)), options, tol, key)
         x, loss = differentiable(problem, result.params, result.loss)

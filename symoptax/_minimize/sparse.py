@@ -39,14 +39,12 @@ _product.defvjp(
 )
 
 
-def _in_blocks(entries: Any) -> Any:
-    """Pads with zeros to (blocks, length). Neighbours are set apart, so no sum waits on the last."""
+def _in_blocks(entries: np.ndarray) -> np.ndarray:
+    """Pads to (blocks, length), with neighbours set apart so that no sum waits on the last."""
     longest = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
     blocks = max(1, -(-len(entries) // longest))
     run = max(1, -(-len(entries) // (blocks * _INTERLEAVING)))
-    padded = entries.__array_namespace__().pad(
-        entries, (0, blocks * _INTERLEAVING * run - len(entries))
-    )
+    padded = np.pad(entries, (0, blocks * _INTERLEAVING * run - len(entries)))
     return padded.reshape(blocks, _INTERLEAVING, run).transpose(0, 2, 1).reshape(blocks, -1)
 
 
@@ -109,13 +107,15 @@ class SparseMatrix:
     def take(self, chosen: jax.Array) -> "SparseMatrix":
         """The matrix of some distinct rows, which cannot be sampled again."""
         capacity = self.capacities[(len(chosen) - 1).bit_length()]
-        lengths = self.starts[chosen + 1] - self.starts[chosen]
-        ends, slots = jnp.cumsum(lengths), jnp.arange(capacity)
-        rows = jnp.repeat(jnp.arange(len(chosen)), lengths, total_repeat_length=capacity)
-        places = jnp.where(slots < ends[-1], (self.starts[chosen + 1] - ends)[rows] + slots, 0)
-        block, place = jnp.divmod(places, self.values.shape[1])
-        strand, step = jnp.divmod(place, self.values.shape[1] // _INTERLEAVING)
+        starts, stops = self.starts.at[jnp.stack([chosen, chosen + 1])].get(**_UNCHECKED)
+        ends, slots = jnp.cumsum(stops - starts), jnp.arange(capacity, dtype=jnp.int32)
+        rows = jnp.searchsorted(ends[:-1], slots, side="right")
+        places = jnp.where(slots < ends[-1], (stops - ends)[rows] + slots, 0)
+        run = self.values.shape[1] // _INTERLEAVING
+        # Undoes `_in_blocks`.
+        block, strand, step = jnp.unravel_index(places, (len(self.values), _INTERLEAVING, run))
         index = block, step * _INTERLEAVING + strand
-        values = jnp.where(slots < ends[-1], self.values[index], 0)
-        entries = map(_in_blocks, (rows, self.columns[index], values))
-        return SparseMatrix(*entries, None, (len(chosen), self.shape[1]), ())  # type: ignore[call-arg]
+        values = jnp.where(slots < ends[-1], self.values.at[index].get(**_UNCHECKED), 0)
+        columns = self.columns.at[index].get(**_UNCHECKED)
+        shape = len(chosen), self.shape[1]
+        return SparseMatrix(rows[None], columns[None], values[None], None, shape, ())

@@ -14,7 +14,8 @@ from symoptax._core.trees import Tree
 from symoptax._gradients.svrg import refresh, svrg
 from symoptax._minimize import backend
 from symoptax._minimize.backend import Array, namespace
-from symoptax._minimize.convergence import Progress, confirm, loss_unit, tolerances
+from symoptax._minimize.convergence import Progress, confirm, tolerances
+from symoptax._minimize.fitting import fit_mass
 from symoptax._minimize.line_search import loss_change
 from symoptax._minimize.objective import Objective
 from symoptax._minimize.plan import Level, plan
@@ -24,6 +25,7 @@ from symoptax._minimize.result import Status
 from symoptax._minimize.run import Run, Settings
 
 _FEWEST_STEPS = 16
+_EPOCH_COST = 8  # In gradients of the whole data.
 # Small batches need the fewest epochs, but below this many rows a step's overhead dominates.
 _CPU_BATCH, _ACCELERATOR_BATCH = 48, 1024
 
@@ -104,9 +106,8 @@ def _examine(
     problem: Problem, level: Level, start: Point, point: Point, run: Run, progress: Progress
 ) -> tuple[Run, Progress]:
     """Ends the run if a snapshot is a minimum, by a mass that is fitted there."""
-    eps, noise = problem.objective.eps, problem.noise(point.x)
-    mass = level.fit(problem, point, noise.is_sum)
-    unit = loss_unit(point, noise, mass, start)
+    eps = problem.objective.eps
+    _, mass, unit = fit_mass(problem, level, point, start)
     mass = mass.focus(point.slope, None, unit, eps)
     gain, limits = mass.gain(point.slope), tolerances(point, mass, unit, start, eps)
     progress = progress.after(point, gain, limits)
@@ -118,7 +119,8 @@ def _examine(
 def follow(problem: Problem, start: Point, settings: Settings, inner: InnerLoop, key: Array) -> Run:
     """Runs the optimizer as it is: nothing is tuned, and no epoch is taken back."""
     objective, xp = problem.objective, namespace(start.x)
-    level = plan(problem, start.x)[0]
+    level = plan(problem, start.x)[-1]
+    period = math.ceil(level.cost / _EPOCH_COST)  # So examining takes at most half the time.
 
     def epoch(carry: tuple) -> tuple:
         run, old, state, progress = carry
@@ -132,7 +134,8 @@ def follow(problem: Problem, start: Point, settings: Settings, inner: InnerLoop,
         run = run.end_if(~new.finite, Status.DIVERGED)
         if settings.tol is None:
             examine = functools.partial(_examine, problem, level, start, new)
-            run, progress = backend.when(new.finite, lambda c: examine(*c), (run, progress))
+            due = new.finite & (run.epochs % period == 0)
+            run, progress = backend.when(due, lambda c: examine(*c), (run, progress))
         return run, new, state, progress
 
     carry = Run.begin(start, settings), start, _first_state(objective, inner, start.x)

@@ -8,8 +8,9 @@ from symoptax._minimize.region import Point
 
 _NUDGE = 0.1
 _NUDGE_BITS = 8
-_COLLAPSE = 1e-3
-_FAR = 1e3
+_COLLAPSE = 1e-4  # Of the slope at the start.
+_LONG_STEP = 0.01  # Of the whole way from the start.
+_FAR = 1e3  # Times that way.
 
 
 def leave_plateau(problem: Problem, start: Point) -> Point:
@@ -26,10 +27,12 @@ def leave_plateau(problem: Problem, start: Point) -> Point:
         # Sizes differ as well as signs, or hidden units could come out alike.
         digits = (0.5 ** xp.arange(1, _NUDGE_BITS + 1)).astype(start.x.dtype)
         noise = digits @ random_signs(start.x, _NUDGE_BITS)
-        trial = problem.at(problem.within_bounds(start.x + _NUDGE * idle * noise))
-        leads_away = (trial.grad * (trial.x - start.x) < 0).any()
-        harmless = trial.loss - start.loss <= xp.abs(start.loss)
-        return backend.select(trial.finite & leads_away & harmless, trial, start)
+        x = problem.within_bounds(start.x + _NUDGE * idle * noise)
+        trial = problem.at(x)
+        leads_away = (trial.grad * (x - start.x) < 0).any()
+        harmless = trial.finite & (trial.loss - start.loss <= xp.abs(start.loss))
+        used = xp.where(trial.grad != 0, x, start.x)
+        return backend.when(leads_away & harmless, lambda _: problem.at(used), start)
 
     return backend.when(start.finite & (idle.sum() > 1), nudge, start)
 
@@ -39,16 +42,16 @@ def runs_off(
 ) -> Array:
     """Whether the loss never rises along the last step, however far that is followed.
 
-    It looks only if that step met no curvature, or if the curvature along the whole way has
-    collapsed, as it does when a classifier separates its classes.
+    It looks only if that step met no curvature, or if the steps stay long although the slope has
+    collapsed, as they do when a classifier separates its classes.
     """
     xp = namespace(new.x)
     move, way = new.x - old.x, new.x - start.x
-    curvature = (way * diagonal) @ way
-    collapsed = curvature < _COLLAPSE * xp.abs(start.slope @ way)
+    share = xp.sqrt(((move * diagonal) @ move) / ((way * diagonal) @ way))
+    collapsed = (share > _LONG_STEP) & (abs(old.slope @ way) < _COLLAPSE * abs(start.slope @ way))
 
     def look(_: Array) -> Array:
-        reach = _FAR * xp.sqrt(xp.fmax(1, curvature / ((move * diagonal) @ move)))
+        reach = _FAR / xp.fmin(1, share)
         x = new.x + reach * move
         far = problem.at(problem.within_bounds(x))
         return (far.x == x).all() & (far.loss <= new.loss) & (far.slope @ move <= 0)

@@ -10,6 +10,7 @@ import scipy.optimize
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from sklearn import datasets, linear_model
 
 from symoptax import Status, minimize
 from tests.minimize.models import FAMILIES, LOSSES, Table, random_columns
@@ -61,13 +62,34 @@ def test_the_same_holds_under_jit(seed):
     assert table.gap(result.params) < 2e-5
 
 
-@settings(max_examples=6)
+@pytest.mark.parametrize("family", ["squares", "logistic"])
+@settings(max_examples=5)
 @given(seed=seeds)
-def test_the_same_holds_for_hundreds_of_columns(seed):
-    table, args = random_problem("logistic", seed, (3000, 250), 1e3)
+def test_the_same_holds_for_hundreds_of_columns(family, seed):
+    table, args = random_problem(family, seed, (3000, 250), 1e3)
     result = minimize(*table.call, args=args)
     assert result.converged
     assert table.gap(result.params) < 2e-5
+
+
+def test_a_weak_column_far_from_zero_among_hundreds():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 250))
+    y = x.sum(1) / 10 + rng.normal(size=3000)
+    x[:, 0] += 3e4
+    table = Table("squares", x.astype(np.float32), y.astype(np.float32))
+    result = minimize(*table.call, args=(1.0, 0.0))
+    assert result.converged
+    assert table.gap(result.params) < 2e-5
+
+
+def test_targets_far_from_zero_beside_a_constant():
+    rng = np.random.default_rng(0)
+    table = Table.draw("squares", rng, rng.normal(size=(ROWS, 5)) + 100)
+    table = table._replace(y=table.y + np.float32(1e4))
+    result = minimize(*table.call, args=(1.0, 1e9))
+    assert result.converged
+    assert table.gap(result.params) < 2e-6
 
 
 COLUMNS = {
@@ -148,6 +170,20 @@ def test_collinear_columns_keep_small_weights():
     assert table.gap(result.params) < 1e-7
     assert np.abs(result.params["w"]).max() < 5
     assert abs(result.params["w"][3]) < 1e-6
+
+
+def test_the_biases_of_a_softmax_do_not_drift_together():
+    def loss(params, data):
+        logits = data[0] @ params["w"] + params["b"]
+        penalty = jnp.sum(params["w"] ** 2) / 2 / len(y)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, data[1]).mean() + penalty
+
+    x, y = datasets.load_wine(return_X_y=True)
+    result = minimize(loss, {"w": np.zeros((13, 3)), "b": np.zeros(3)}, (x, y))
+    model = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-10).fit(x, y)
+    assert result.converged
+    assert_allclose(result.params["w"], model.coef_.T, atol=3e-3)
+    assert abs(result.params["b"].mean()) < 20
 
 
 @pytest.mark.parametrize("rare", ["column", "baseline"])
@@ -244,6 +280,18 @@ def test_a_network_of_zeros_leaves_its_saddle(activation):
     y = np.tanh(x[:, :1]) + 1
     result = minimize(lambda p, d: jnp.mean((net.apply(p, d[0]) - d[1]) ** 2), zeros, (x, y))
     assert result.loss < 0.1 * y.var()
+
+
+def test_a_small_network_is_fitted_to_its_noise():
+    def loss(params, data):
+        penalty = 1e-4 * optax.tree.norm(params, squared=True)
+        return jnp.mean((net.apply(params, data[0]) - data[1]) ** 2) + penalty
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(500, 3))
+    y = np.sin(2 * x[:, :1]) + x[:, 1:2] * x[:, 2:] + 0.1 * rng.normal(size=(500, 1))
+    net = nn.Sequential([nn.Dense(8), nn.tanh, nn.Dense(8), nn.tanh, nn.Dense(1)])
+    assert minimize(loss, net.init(jax.random.key(0), x), (x, y)).loss < 0.02
 
 
 def test_a_saddle_is_reported():

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 from symoptax import minimize
@@ -60,12 +61,12 @@ def test_the_jacobian_in_l1_and_in_a_bound():
     assert_allclose(by_bound, [*-inverse @ GRAM[:2, 3], 0, 1], rtol=1e-3)
 
 
-def test_thousands_of_parameters():
-    x, y = rng.normal(size=(50, 3000)), rng.normal(size=50)
+def test_a_sparse_matrix_of_thousands_of_columns():
+    x, y = scipy.sparse.random_array((50, 3000), density=0.1, rng=0), rng.normal(size=50)
 
     def size(l2):
         return jnp.sum(minimize(ridge, np.zeros(3000), (x, y), args=(l2,)).params ** 2)
 
-    inverse = np.linalg.inv(x @ x.T + 50 * 3.0 * np.eye(50))
+    inverse = np.linalg.inv((x @ x.T).toarray() + 50 * 3.0 * np.eye(50))
     expected = -2 * 50 * (x.T @ inverse @ y) @ (x.T @ inverse @ inverse @ y)
     assert_allclose(jax.grad(size)(3.0), expected, rtol=1e-3)

@@ -121,6 +121,8 @@ def test_a_second_call_does_not_compile(optimizer):
     assert len(traces) == count
 
 
+@jax.numpy_rank_promotion("raise")
+@jax.numpy_dtype_promotion("strict")
 def test_a_regularisation_path_under_jit_and_vmap():
     strengths = np.array([1e-4, 1e-2, 1.0])
     results = jax.jit(jax.vmap(lambda l2: fit(l2=l2)))(strengths)
@@ -180,9 +182,15 @@ def test_progress(capsys, transform):
         jax.effects_barrier()
         assert f"loss {result.loss:.8g}" in (bar := capsys.readouterr().err.split("\r")[-1])
         assert " 3 epochs" in bar
+        assert "minimize:   4%|" in bar  # 48 steps of 0.99 take 0.21 of its 5.2 digits.
     assert not result.converged
     assert "max_epochs" in result.message
     assert result.loss == result.history.loss[3]
+
+
+def test_the_bar_is_full_on_convergence(capsys):
+    assert fit(progress=True).converged
+    assert "100%|" in capsys.readouterr().err.split("\r")[-1]
 
 
 def test_divergence_returns_the_best_finite_parameters():

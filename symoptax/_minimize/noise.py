@@ -1,0 +1,58 @@
+"""How much the examples differ, which gives the loss a unit of its own."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from symoptax._minimize.backend import Array, namespace
+from symoptax._minimize.objective import Objective
+
+_PAIRS = 3
+_SHARE = 1 / 32  # Of the rows, in all the groups together.
+_GROUP_SIZES = 2, 64
+
+
+class Noise(NamedTuple):
+    """How the examples differ.
+
+    Attributes:
+        deviations: A few rows, each as large as the deviation of one example's gradient from the
+            mean, on the scale of the whole loss. They are NaN if the loss cannot be split.
+        is_sum: Whether the loss grows with the number of rows, unlike a mean.
+    """
+
+    deviations: Array
+    is_sum: Array
+
+
+@functools.lru_cache
+def _groups(size: int) -> np.ndarray:
+    rows = int(np.clip(size * _SHARE / (2 * _PAIRS), *_GROUP_SIZES))
+    chosen = np.random.default_rng(0).choice(size, (2 * _PAIRS, rows), replace=False)
+    return np.sort(chosen).astype(np.int32)
+
+
+def measure_noise(objective: Objective, x: Array) -> Noise:
+    """Compares the gradients of a few pairs of groups of rows. A regulariser cancels out."""
+    xp = namespace(x)
+    try:
+        groups = _groups(objective.size)
+        single = objective.group_gradients(x, groups)
+        double = objective.group_gradients(x, np.repeat(groups[:2], 2, 1))
+    except Exception:  # There are too few rows, or see `Objective.accepts`.
+        return Noise(xp.full_like(x[None], np.nan), xp.asarray(False))
+    differences, rows = single[::2] - single[1::2], groups.shape[1]
+    # Repeating each row doubles the difference between two sums, but not between two means.
+    is_sum = xp.abs(double[0] - double[1]).max() > 1.5 * xp.abs(differences[0]).max()
+    deviations = math.sqrt(rows / 2) * differences
+    return Noise(xp.where(is_sum, objective.size / rows * deviations, deviations), is_sum)
+
+
+def largest_offset(objective: Objective, x: Array) -> Array:
+    """How many times its spread a column of the data lies from zero, at most, or 0 if unknown."""
+    try:
+        return objective.largest_offset(x, _groups(objective.size)[:, :3].ravel())
+    except Exception:  # There are too few rows, or they cannot be gathered across devices.
+        return namespace(x).zeros_like(x[0])
