@@ -56,15 +56,16 @@ def tolerances(point: Point, mass: Mass, unit: Array, start: Point, eps: float) 
     affordable = xp.maximum(_LARGEST_GAP * unit, (rounding < predictions) * predictions)
     # An outlier can inflate the unit, and a constant the loss, but seldom both.
     cautious = xp.minimum(unit, xp.abs(point.loss))
+    held_back = xp.minimum(_ROUNDING_STEPS**2 * rounding, affordable)
     if isinstance(mass, DenseMass):
         negligible = count * eps**1.5 * cautious + xp.minimum(rounding, eps * cautious)
-        acceptable = 32 * eps * unit + xp.minimum(_ROUNDING_STEPS**2 * rounding, affordable)
+        acceptable = 32 * eps * unit + held_back
         tolerable = xp.maximum(acceptable, min(_LARGEST_GAP, eps**0.4) * unit)
     else:
         negligible = count * (_SKETCHED_SLOPE * eps) ** 2 * cautious
         acceptable = count * (4 * _SKETCHED_SLOPE * eps) ** 2 * unit
         acceptable += xp.minimum(rounding, affordable)
-        tolerable = 16 * acceptable
+        tolerable = 16 * acceptable + held_back
     blur = 16 * (eps * xp.abs(point.loss) + xp.minimum(rounding, affordable)) + eps**0.5 * cautious
     return Tolerances(negligible + xp.minimum(at_zero, rounding), acceptable, tolerable, blur)
 

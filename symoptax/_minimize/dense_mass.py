@@ -119,15 +119,21 @@ def _is_collinear(flatness: Array, eps: float) -> Array:
     return flatness * (_COLLINEAR * eps) ** 2 > 1
 
 
-def _factor(matrix: Array, eps: float, interior: Array | None = None) -> tuple[Array, Array]:
-    """The Cholesky factor of a matrix with a unit diagonal, and whether it has a saddle.
+class _Factored(NamedTuple):
+    factor: Array
+    ridge: Array
+    saddle: Array
+
+
+def _factor(matrix: Array, eps: float, interior: Array | None = None) -> _Factored:
+    """The Cholesky factor of a matrix with a unit diagonal, after adding the ridge that it needs.
 
     Negative curvatures count by their size (Dauphin et al., 2014). If some lie among the interior
     coordinates, all are raised, since the quadratic model is then good only nearby.
     """
     xp = namespace(matrix)
 
-    def mend(_: tuple) -> tuple[Array, Array]:
+    def mend(_: _Factored) -> _Factored:
         curvatures, axes = xp.linalg.eigh(matrix)
         ridge = _RIDGE * eps * xp.sqrt(xp.abs(curvatures).max(initial=1))
         saddle = xp.asarray(False)
@@ -139,10 +145,13 @@ def _factor(matrix: Array, eps: float, interior: Array | None = None) -> tuple[A
             )
             saddle = lowest < _SADDLE_CURVATURE
             ridge -= _DAMPING * lowest * saddle
-        return backend.cholesky((axes * (xp.abs(curvatures) + ridge)) @ axes.T), saddle
+        factor = backend.cholesky((axes * (xp.abs(curvatures) + ridge)) @ axes.T)
+        return _Factored(factor, ridge.astype(matrix.dtype), saddle)
 
-    factor = backend.cholesky(matrix + _RIDGE * eps * xp.eye(len(matrix), dtype=matrix.dtype))
-    return backend.when(~xp.isfinite(factor[-1, -1]), mend, (factor, xp.asarray(False)))
+    ridge = xp.asarray(_RIDGE * eps, matrix.dtype)
+    factor = backend.cholesky(matrix + ridge * xp.eye(len(matrix), dtype=matrix.dtype))
+    plain = _Factored(factor, ridge, xp.asarray(False))
+    return backend.when(~xp.isfinite(factor[-1, -1]), mend, plain)
 
 
 def _sizes(matrix: Array) -> Array:
@@ -177,7 +186,7 @@ def fit_dense(
     diagonal = xp.where(blind, guess, sizes)
     scales = xp.sqrt(diagonal)
     scaled = hessian / scales / scales[:, None] + xp.diag(blind)
-    factor, saddle = _factor(scaled, eps, interior)
+    factor, ridge, saddle = _factor(scaled, eps, interior)
     least = diagonal * xp.where(blind, 1, (_LEAST_ROOT * eps) ** 2).astype(guess.dtype)
 
     def refine(state: tuple) -> tuple:
@@ -191,17 +200,18 @@ def fit_dense(
         whitened = xp.tril(xp.nan_to_num(products @ basis, posinf=0, neginf=0))
         whitened = whitened + xp.tril(whitened, -1).T
         scales = xp.sqrt(xp.maximum(_sizes(whitened), least @ (basis * basis)))
-        factor, _ = _factor(whitened / scales / scales[:, None], eps)
+        factor = _factor(whitened / scales / scales[:, None], eps).factor
         inverse = backend.triangular_inverse(factor)
         basis = (basis / scales) @ inverse
         # Go on while a direction that is flat, but not yet known to be collinear, still changes.
         flatness = diagonal @ (basis * basis)
         unsure = (eps * flatness > 1) & ~_is_collinear(flatness / 4, eps)
-        changed = flatness > 2 * before[order]
+        # The rounding of a long sum can hide that change.
+        changed = (flatness > 2 * before[order]) | (flatness * (_SUM_ROUNDING * eps) ** 2 > 1)
         return rounds + 1, (factor * scales) @ root, basis, (unsure & changed).any()
 
     inverse = backend.triangular_inverse(factor)
-    blurred = 16 * _RIDGE * eps * xp.max(xp.sum(inverse * inverse, 0)) > 1
+    blurred = 16 * ridge * xp.max(xp.sum(inverse * inverse, 0)) > 1
     start = 1, factor * scales, inverse / scales[:, None], blurred & ~saddle
     _, root, basis, _ = backend.loop(lambda s: s[3] & (s[0] < _ROUNDS), refine, start)
     return DenseMass(root, basis, diagonal, blind, saddle, xp.zeros_like(guess))

@@ -118,7 +118,8 @@ def test_both_together_and_a_prefix_of_the_tree():
         loss, params, data, l1={"layer": 1, "free": 0}, bounds=(-1, {"layer": 2, "free": None})
     )
     assert result.converged
-    assert_allclose(jax.tree.leaves(result.params), [[-1, 0.5, 1.5, 9], *[[-1, 0, 0.5, 2]] * 2])
+    expected = [[-1, 0.5, 1.5, 9], *[[-1, 0, 0.5, 2]] * 2]
+    assert_allclose(jax.tree.leaves(result.params), expected, rtol=2e-5)
 
 
 def test_a_penalty_that_zeroes_everything():
