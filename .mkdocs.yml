@@ -19,8 +19,9 @@ nav:
   - index.md
   - recipes.md
   - ksgd.md
+  - minimize.md
   - finite-sums.md
   - api.md
-  - Benchmarks: [race.md, speed.md]
+  - Benchmarks: [race.md, minimize-speed.md, speed.md]
   - The papers: [paper.md, theorems.md]
   - architecture.md
