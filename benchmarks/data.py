@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pooch
-import scipy.io
 import scipy.sparse
 from sklearn import datasets
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -21,10 +20,6 @@ _SOURCES = {
     "tinyshakespeare.txt": (
         "karpathy/char-rnn/6f9487a6fe5b420b7ca9afb0d7c078e37c1d1b4e/data/tinyshakespeare/input.txt",
         "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
-    ),
-    "burgers_shock.mat": (
-        "maziarraissi/PINNs/932f50a2d8ef4e80d1456bbae6887a73ff5166ef/appendix/Data/burgers_shock.mat",
-        "f4d11e6798b8d29b6829984952b04adcc470d9bf70dd7e56c7985cd8e316c4bf",
     ),
     "a9a": (
         f"{_LIBSVM}/a9a",
@@ -86,14 +81,6 @@ def shakespeare() -> np.ndarray:
     return np.unique(characters, return_inverse=True)[1].astype(np.int32)
 
 
-def burgers() -> Examples:
-    """Raissi, Perdikaris and Karniadakis's solution of Burgers' equation: (t, x) and u."""
-    solution = scipy.io.loadmat(_download("burgers_shock.mat"))
-    t, x = np.meshgrid(solution["t"].ravel(), solution["x"].ravel())
-    points = np.stack([t.ravel(), x.ravel()], -1)
-    return points.astype(np.float32), solution["usol"].ravel().astype(np.float32)
-
-
 def libsvm(name: str) -> Examples:
     """UCI Adult (`a9a`) or Mushroom (`mushrooms`), dense, with labels of ±1."""
     x, y = datasets.load_svmlight_file(_download(name), dtype=np.float32)
@@ -136,10 +123,43 @@ def flights() -> Examples:
     return _raw_table(table[[*numbers, "carrier", "origin"]], table["arr_delay"] > 15)
 
 
+def _lines() -> tuple[list[str], np.ndarray]:
+    lines = re.findall(r"^.{20,}$", Path(_download("tinyshakespeare.txt")).read_text(), re.M)
+    return lines, (np.arange(len(lines)) >= len(lines) // 2).astype(np.float32)
+
+
 def shakespeare_lines() -> tuple[scipy.sparse.csr_matrix, np.ndarray]:
     """Tf-idf of the character n-grams of each line, and whether it is in the second half."""
-    lines = re.findall(r"^.{20,}$", Path(_download("tinyshakespeare.txt")).read_text(), re.M)
+    lines, late = _lines()
     counter = TfidfVectorizer(analyzer="char", ngram_range=(3, 5), min_df=3, dtype=np.float32)
-    return counter.fit_transform(lines), (np.arange(len(lines)) >= len(lines) // 2).astype(
-        np.float32
-    )
+    return counter.fit_transform(lines), late
+
+
+def shakespeare_words() -> Examples:
+    """The same lines, shuffled, as the indices of their first twelve words, padded with -1."""
+    (lines, late), indices = _lines(), {}
+    words = np.full((len(lines), 12), -1, np.int32)
+    for row, line in zip(words, lines, strict=True):
+        for place, word in enumerate(re.findall(r"[a-z']+", line.lower())[:12]):
+            row[place] = indices.setdefault(word, len(indices))
+    order = np.random.default_rng(0).permutation(len(lines))
+    return words[order], late[order]
+
+
+def shifted_mnist() -> Examples:
+    """`mnist` at 16×16, in 25 shifts. No later row shows the digit of one of the first 2,000."""
+    (x, y), rng = mnist(), np.random.default_rng(0)
+    padded, order = np.pad(x.reshape(-1, 28, 28), ((0, 0), (6, 6), (6, 6))), rng.permutation(len(y))
+    corners = [(i, j) for i in range(0, 10, 2) for j in range(0, 10, 2)]
+    shifts = np.stack([padded[:, i : i + 32, j : j + 32] for i, j in corners])
+    shifts = shifts.reshape(25, -1, 16, 2, 16, 2, 1).mean((3, 5))
+    shift = np.r_[rng.integers(25, size=2000), np.repeat(np.arange(25), 4000)]
+    digit = np.r_[np.tile(order[:1000], 2), np.tile(order[1000:], 25)]
+    return shifts[shift, digit], y[digit]
+
+
+def word_moods() -> tuple[list[str], np.ndarray]:
+    """Hutto and Gilbert's VADER lexicon, shuffled: words, and their standardised moods."""
+    table = _shipped("vaderSentiment", "vader_lexicon.txt", sep="\t", header=None, quoting=3)
+    table = table[table[0].str.fullmatch("[a-z]{3,}", na=False)].sample(frac=1, random_state=0)
+    return list(table[0]), ((table[1] - table[1].mean()) / table[1].std()).to_numpy(np.float32)

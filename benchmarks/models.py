@@ -31,28 +31,17 @@ def _pytorch_dense(fan_in: int, width: int) -> nn.Dense:
     return nn.Dense(width, kernel_init=uniform, bias_init=uniform)
 
 
-def _unfolded_convolution(
+def unfolded_convolution(
     x: jax.Array, kernel: jax.Array, strides: Sequence[int], *args: object, **kwargs: object
 ) -> jax.Array:
-    """A one-dimensional convolution as a product: XLA's own is far slower on a CPU."""
-    size, length = len(kernel), x.shape[1]
-    x = jnp.pad(x, ((0, 0), (size // 2, size // 2), (0, 0)))
-    patches = jnp.concatenate([x[:, i : i + length : strides[0]] for i in range(size)], -1)
-    return patches @ kernel.reshape(patches.shape[-1], -1)
-
-
-class CNN(nn.Module):
-    """Three strided one-dimensional convolutions and a linear classifier."""
-
-    width: int
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = x[..., None]
-        for kernel_size in (5, 3, 3):
-            conv = nn.Conv(self.width, kernel_size, 2, conv_general_dilated=_unfolded_convolution)
-            x = nn.relu(conv(x))
-        return nn.Dense(10)(x.reshape(len(x), -1))
+    """A padded 3×3 convolution as a product: in a loop, XLA's own is far slower on a CPU."""
+    (_, height, width, _), padded = x.shape, jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    shifts = [
+        padded[:, i : i + height : strides[0], j : j + width : strides[1]]
+        for i in range(3)
+        for j in range(3)
+    ]
+    return jnp.concatenate(shifts, -1) @ kernel.reshape(-1, kernel.shape[-1])
 
 
 class Transformer(nn.Module):

@@ -1,6 +1,7 @@
 """The training loop that every experiment runs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,10 @@ def _whole(data: Any, key: jax.Array) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A model with its data. It is a pytree, so the data is not compiled into programs."""
+    """A model with its data. It is a pytree, so the data is not compiled into programs.
+
+    A model that makes its own data has `collect(params, data, key)`, which `train` calls.
+    """
 
     data: Any
     held_out: Any
@@ -28,6 +32,8 @@ class Task:
     sample: Callable[[Any, jax.Array], Any] = dataclasses.field(
         default=_whole, metadata={"static": True}
     )
+    collect: Callable | None = dataclasses.field(default=None, metadata={"static": True})
+    collect_every: int = dataclasses.field(default=1, metadata={"static": True})
 
     @property
     def full_batch(self) -> bool:
@@ -62,10 +68,18 @@ def train(
     init_key, batch_key = jax.random.split(key)
     params = task.init(init_key)
 
-    def body(index: jax.Array, carry: Carry) -> Carry:
-        return step(task, optimizer, carry, jax.random.fold_in(batch_key, index))[0]
+    def body(index: jax.Array, both: tuple[Task, Carry]) -> tuple[Task, Carry]:
+        (task, carry), key = both, jax.random.fold_in(batch_key, index)
+        if task.collect:
+            key, other = jax.random.split(key)
+            due = index % task.collect_every == 0
+            collect = functools.partial(task.collect, carry[0], key=other)
+            task = dataclasses.replace(
+                task, data=jax.lax.cond(due, collect, lambda x: x, task.data)
+            )
+        return task, step(task, optimizer, carry, key)[0]
 
-    return jax.lax.fori_loop(0, steps, body, (params, optimizer.init(params)))
+    return jax.lax.fori_loop(0, steps, body, (task, (params, optimizer.init(params))))[1]
 
 
 def train_with_curves(

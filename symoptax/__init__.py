@@ -3,12 +3,13 @@
 from symoptax import geometry, kinetic
 from symoptax._dynamics.momentum import MomentumState, symplectic_momentum
 from symoptax._dynamics.schedules import sqrt_decay
+from symoptax._dynamics.step_sizes import step_sizes, with_step_sizes
 from symoptax._gradients.clipping import clip_by_norm, normalize_by_running_norm
 from symoptax._gradients.full_gradient import full_gradient
 from symoptax._gradients.svrg import SvrgState, refresh, svrg
 from symoptax._minimize.result import MinimizeResult, Status
 from symoptax._minimize.solver import minimize
-from symoptax._optimizers.descent import ksgd, psgd, svrg_cm
+from symoptax._optimizers.descent import psgd, svrg_cm
 from symoptax._optimizers.integrators import (
     esgd,
     rgd,
@@ -17,6 +18,8 @@ from symoptax._optimizers.integrators import (
     sg_symp_adv,
     sg_symp_warm,
 )
+from symoptax._optimizers.ksgd import ksgd
+from symoptax._optimizers.upgrade import upgrade_state
 
 __all__ = [
     "MinimizeResult",
@@ -39,7 +42,10 @@ __all__ = [
     "sg_symp_adv",
     "sg_symp_warm",
     "sqrt_decay",
+    "step_sizes",
     "svrg",
     "svrg_cm",
     "symplectic_momentum",
+    "upgrade_state",
+    "with_step_sizes",
 ]

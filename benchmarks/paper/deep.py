@@ -19,7 +19,8 @@ _PRINTED_4_4 = {
     _DEFAULT._replace(friction=1.0): 0.052998,
     _DEFAULT._replace(decay=2.0): 0.052102,
 }
-_TUNED = ("adamw", "sgd", "psgd", "esgd", "muon", "soap", "lbfgs", "ksgd", "ksgd-default")
+_TUNED = ("adamw", "sgd", "psgd", "esgd", "muon on outputs too", "soap", "lbfgs")
+_TUNED += ("ksgd", "ksgd-default")
 
 
 def _papers_adam(task: str) -> list[float]:

@@ -12,7 +12,7 @@ rng = np.random.default_rng(0)
 mixing = rng.normal(size=(2, 6, 6))
 theirs = [torch.zeros(shape, dtype=torch.float64, requires_grad=True) for shape in ((6, 6), (6,))]
 published = SOAP(theirs, lr=1.0, betas=(0.9, 0.99), weight_decay=0.0, precondition_frequency=10)
-optimizer = scale_by_soap(0.9, 0.99, lambda params: [6, 0])
+optimizer = scale_by_soap(0.9, 0.99, lambda params: [((), (0,), (1,)), None])
 ours = [np.zeros((6, 6)), np.zeros(6)]
 state = optimizer.init(ours)
 for _ in range(45):

@@ -1,100 +1,106 @@
 """The race's tables and plot, made from the saved results."""
 
 import math
+from collections.abc import Callable, Iterable
 from statistics import geometric_mean
 from typing import Any
 
 import matplotlib.pyplot as plt
+import numpy as np
 
-from benchmarks import measuring
-from benchmarks.race import protocol
-from benchmarks.race.methods import ABLATIONS
-from benchmarks.race.protocol import WORKLOADS
+from benchmarks import measuring, zoo
+from benchmarks.race import protocol, runs
+from benchmarks.race.methods import CONTESTANTS
 
-_OURS = ("ksgd", "ksgd-default")
+PARTS = {"set aside": zoo.SET_ASIDE, "development": zoo.DEVELOPMENT}
+_PEERS = ("adamw", "muon", "soap")
+_LABELS = {"adamw": "AdamW", "muon": "Muon", "soap": "SOAP", "ksgd": "KSGD"}
+_LABELS |= {"ksgd-default": "KSGD, untuned", "schedule-free": "schedule-free", "prodigy": "Prodigy"}
+Times = dict[str, Any]
 
 
-def headline(times: dict[str, Any]) -> str:
-    """KSGD's speed-ups in wall time."""
-    rows, leads = [], []
-    for workload in WORKLOADS:
-        seconds = {method: result["seconds"] for method, result in times[workload].items()}
-        peer = min((method for method in seconds if method not in _OURS), key=seconds.get)
-        leads.append([seconds[other] / seconds["ksgd"] for other in ("adamw", peer)])
-        rows.append((workload, *leads[-1], peer))
-    rows.append(("geometric mean", *map(geometric_mean, zip(*leads, strict=True)), ""))
+def _steps(workload: str, method: str) -> float:
+    """A method that never reaches the target counts as needing twice the largest budget."""
+    steps = protocol.entry(workload, method).steps
+    return steps if math.isfinite(steps) else 2 * protocol.MOST_STEPS * runs.task(workload).steps
+
+
+def _is_behind(workload: str) -> bool:
+    return protocol.final_score(workload, "ksgd-default") > protocol.final_score(workload, "adamw")
+
+
+def _mean_lead(cost: Callable, workloads: Iterable[str], ours: str, peers: tuple) -> str:
+    leads = [min(cost(w, peer) for peer in peers) / cost(w, ours) for w in workloads]
+    return f"{geometric_mean(leads):.2f}×"
+
+
+def headline(times: Times, part: str) -> str:
+    """KSGD's leads in steps and in time, as geometric means."""
+    rows = []
+    for ours, label in {"ksgd-default": "untuned", "ksgd": "tuned"}.items():
+        row = {"KSGD": label}
+        for against, peers in {"AdamW": _PEERS[:1], "the best peer": _PEERS}.items():
+            row[f"fewer steps than {against}"] = _mean_lead(_steps, PARTS[part], ours, peers)
+        # There is a time only where the target was reached.
+        reached = [workload for workload in PARTS[part] if ours in times[workload]]
+        for against, peers in {"AdamW": _PEERS[:1], "the best peer": _PEERS}.items():
+            row[f"sooner than {against}"] = _mean_lead(
+                lambda w, method: times[w].get(method, math.inf), reached, ours, peers
+            )
+        rows.append(row | {"reaches the target on": f"{len(reached)} of {len(PARTS[part])}"})
+    return measuring.table(rows)
+
+
+def scores(part: str) -> str:
+    """Untuned KSGD beside tuned AdamW, with the full budget."""
     return measuring.table(
         [
             {
-                "workload": w,
-                "sooner than AdamW": f"{a:.2f}×",
-                "than the best peer": f"{p:.2f}×",
-                "which is": name,
+                "workload": workload,
+                "steps": f"{runs.task(workload).steps:,}",
+                "tuned AdamW": f"{protocol.final_score(workload, 'adamw'):.4g}",
+                "untuned KSGD": f"{protocol.final_score(workload, 'ksgd-default'):.4g}"
+                + " (behind)" * _is_behind(workload),
             }
-            for w, a, p, name in rows
+            for workload in PARTS[part]
         ]
     )
 
 
-def details(times: dict[str, Any]) -> str:
-    """Every method's steps, time and setting."""
-    parts = []
-    for workload in WORKLOADS:
-        rows = []
-        for method in protocol.entrants(workload):
-            entry, timed = protocol.entry(workload, method), times[workload].get(method)
-            rate, friction, decay = entry.tuned.setting
-            missed = f"never: {min(entry.curve.values()):.3g}"
-            rows.append(
-                {
-                    "method": method,
-                    "steps": f"{math.ceil(entry.steps):,}" if timed else missed,
-                    "seconds": timed and f"{timed['seconds']:.2f}",
-                    "compile, s": timed and f"{timed['compile']:.1f}",
-                    "rate, friction, decay": f"{rate:g}, {friction:g}, {decay:g}" if rate else None,
-                    "on an edge": "" if entry.tuned.bracketed else "yes",
-                }
-            )
-        parts += [f"**{workload}**, target {protocol.target(workload):.4g}", measuring.table(rows)]
-    return "\n\n".join([*parts, times["machine"]])
+def details(times: Times, part: str) -> str:
+    """Every method's steps and seconds to the target."""
+
+    def cell(workload: str, method: str) -> str:
+        entry = protocol.entry(workload, method)
+        text = "never"
+        if math.isfinite(entry.steps):
+            text = f"{math.ceil(entry.steps):,} / {times[workload][method]:.2g} s"
+        return (
+            text
+            + "\\*" * (not entry.tuned.bracketed)
+            + f" ({entry.failures} failed)" * bool(entry.failures)
+        )
+
+    rows = [{"workload": w} | {_LABELS[m]: cell(w, m) for m in CONTESTANTS} for w in PARTS[part]]
+    return f"{measuring.table(rows)}\n\n{times['machine']}"
 
 
-def defaults() -> str:
-    """Untuned KSGD beside tuned AdamW."""
-
-    def cell(workload: str, scale: float) -> str:
-        ours, theirs = protocol.defaults_and_adamw(workload, scale)
-        return f"{ours:.4g} / {theirs:.4g}" + ("" if ours < theirs else " (loses)")
-
-    return measuring.table(
-        [
-            {"KSGD / AdamW": w} | {f"width ×{s:g}": cell(w, s) for s in (0.5, 1, 4)}
-            for w in WORKLOADS
-        ]
-    )
-
-
-def ablations() -> str:
-    """The score with each part left out, on the workloads that guided the design."""
-    return measuring.table(
-        [
-            {"variant": method} | {w: f"{protocol.ablation(w, method):.4g}" for w in WORKLOADS[:3]}
-            for method in ("ksgd", *ABLATIONS)
-        ]
-    )
-
-
-def plot(times: dict[str, Any]) -> None:
-    """One panel of bars for each workload."""
-    figure, axes = plt.subplots(1, len(WORKLOADS), figsize=(12, 3.2), layout="constrained")
-    for axis, workload in zip(axes, WORKLOADS, strict=True):
-        ranked = sorted(((r["seconds"], m) for m, r in times[workload].items()), reverse=True)
-        seconds, methods = zip(*ranked, strict=True)
-        bars = axis.barh(methods, seconds, color=["C0" if m in _OURS else "0.7" for m in methods])
-        axis.bar_label(bars, fmt="%.2f", padding=2)
-        axis.set(title=workload, xlabel="seconds", xlim=(0, 1.25 * seconds[0]))
-        axis.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(
-        "Training time to the score of tuned AdamW, on two CPU cores, without compilation"
-    )
+def plot() -> None:
+    """Each method's lead in steps over AdamW, on the workloads that were set aside."""
+    figure, axis = plt.subplots(figsize=(8, 4), layout="constrained")
+    names = list(zoo.SET_ASIDE)
+    styles = {"muon": "s0.7", "soap": "^0.45", "ksgd": "oC9", "ksgd-default": "oC0"}
+    for index, (method, style) in enumerate(styles.items()):
+        leads = [_steps(workload, "adamw") / _steps(workload, method) for workload in names]
+        places = np.arange(len(names)) + 0.14 * (index - 1.5)
+        axis.scatter(leads, places, marker=style[0], color=style[1:], label=_LABELS[method])
+    axis.axvline(1, color="k", linewidth=0.8)
+    axis.set_xscale("log", base=2)
+    axis.xaxis.set_major_formatter("{x:g}×")
+    axis.set_yticks(range(len(names)), names)
+    axis.set(xlabel="fewer steps than tuned AdamW", title="Workloads that were set aside")
+    axis.invert_yaxis()
+    axis.grid(axis="y", color="0.92")
+    axis.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=len(styles), frameon=False)
     figure.savefig(measuring.DOCS / "race.png", dpi=110)

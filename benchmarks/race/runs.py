@@ -2,11 +2,12 @@
 
 import csv
 import functools
-import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from benchmarks import tasks, training
 from benchmarks.race.methods import METHODS, Setting
@@ -17,34 +18,37 @@ _COLUMNS = ("workload", "method", "steps", "seed", *Setting._fields, "score")
 
 @functools.cache
 def task(workload: str) -> training.Task:
-    """The task named like `mlp`, `mlp*4` (four times the width) or `moons-6` (the paper's)."""
+    """A workload of the zoo, or one of the PSGD paper's, which are named like `moons-6`."""
     points, _, layers = workload.partition("-")
-    if layers:
+    if layers.isdigit():
         return tasks.paper(points, int(layers))
-    name, _, scale = workload.partition("*")
-    return getattr(tasks, name)(float(scale or 1))
+    from benchmarks import zoo  # It needs more packages than the paper's tasks do.
+
+    return zoo.WORKLOADS[workload]()
 
 
-@functools.partial(jax.jit, static_argnames=("method", "friction"))
-def _train_and_score(
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    build: Callable,
+    final_params: Callable,
     task: training.Task,
-    method: str,
     setting: Setting,
-    friction: float | None,
+    options: dict[str, Any],
     steps: int,
     seed: int,
 ) -> jax.Array:
-    chosen = METHODS[method]
-    optimizer = chosen.build(setting._replace(friction=friction or setting.friction), steps)
+    optimizer = build(setting, steps, **options)
     params, state = training.train(task, optimizer, jax.random.key(seed), steps)
-    return task.score(chosen.final_params(state, params), task.held_out)
+    score = task.score(final_params(state, params), task.held_out)
+    return jnp.where(jnp.isfinite(score), score, jnp.inf)
 
 
-def train_and_score(workload: str, method: str, setting: Setting, steps: int, seed: int) -> float:
-    """Makes one run. A run that diverged scores infinity."""
-    friction = None if METHODS[method].traces_friction else setting.friction
-    result = float(_train_and_score(task(workload), method, setting, friction, steps, seed))
-    return result if math.isfinite(result) else math.inf
+def train_and_score(
+    task: training.Task, method: str, setting: Setting, steps: int, seed: int
+) -> float:
+    """Makes one run. One program serves every setting, budget and seed."""
+    m = METHODS[method]
+    return float(_run(m.build, m.final_params, task, setting, m.options or {}, steps, seed))
 
 
 @functools.cache
@@ -56,10 +60,10 @@ def _saved() -> dict[tuple[str, ...], float]:
 
 
 def score(workload: str, method: str, setting: Setting, steps: int, seed: int) -> float:
-    """The score of a run, from the file if it is there."""
+    """The score of a run, from the file if it is there. A run that diverged scores infinity."""
     row: Any = (workload, method, str(steps), str(seed), *(f"{x:.3g}" for x in setting))
     if row not in _saved():
-        result = f"{train_and_score(workload, method, setting, steps, seed):.5g}"
+        result = f"{train_and_score(task(workload), method, setting, steps, seed):.5g}"
         _saved()[row] = float(result)
         with FILE.open("a") as file:
             print(*row, result, sep=",", file=file)

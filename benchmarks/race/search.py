@@ -1,6 +1,7 @@
 """One search for every method: a pattern search on a logarithmic lattice with no bounds."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from benchmarks.race.methods import Setting
 Point = tuple[int, ...]
 _HALF_STEPS = Setting(rate=2**0.5, friction=2.5**0.5, decay=2.0)
 _CLOSING_TRIALS = 2
+_MOST_STRIDES = 6
 
 
 class Tuned(NamedTuple):
@@ -38,6 +40,17 @@ def _neighbours(best: Point, axes: int) -> Iterator[Point]:
 
 def _is_inside(point: Point, tried: dict[Point, float], axes: int) -> bool:
     return next(_outward(point, tried, axes), None) is None
+
+
+def rough_rate(score: Callable[[Setting], float], start: Setting) -> Setting:
+    """Moves the rate by factors of 4 for as long as the score improves, or is not finite."""
+    for factor in (1 / 4, 4):
+        for _ in range(_MOST_STRIDES):
+            moved = start._replace(rate=float(f"{start.rate * factor:.3g}"))
+            if score(moved) >= score(start) and not (factor < 1 and score(start) == math.inf):
+                break
+            start = moved
+    return start
 
 
 def tune(score: Callable[[Setting], float], start: Setting, trials: int, axes: int = 3) -> Tuned:

@@ -35,6 +35,18 @@ def trainable(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: as_array(x) if can_train(x) else None, tree)
 
 
+def leaf_name(path: tuple[Any, ...]) -> str:
+    """A path such as `encoder/kernel`. NNX adds `.value` at `init` and not at `update`."""
+    if path and path[-1] == jax.tree_util.GetAttrKey("value"):
+        path = path[:-1]
+    return jax.tree_util.keystr(path, simple=True, separator="/") or "root"
+
+
+def by_name(tree: Tree) -> dict[str, Any]:
+    """The leaves, in their order."""
+    return {leaf_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
 def as_array(leaf: Any) -> jax.Array:
     """`jnp.asarray`, without its cost on what is an array already."""
     return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
@@ -78,6 +90,16 @@ def wide_dtype(leaf: jax.Array) -> np.dtype:
 def widen(tree: Tree) -> Tree:
     """The tree in at least float32."""
     return jax.tree.map(lambda x: cast(x, wide_dtype(x)), tree)
+
+
+def zeros_to_store(params: Tree, dtype: np.dtype | None) -> Tree:
+    """A buffer like the parameters: in `dtype` if it is given and fits, or at least float32."""
+
+    def zeros(param: jax.Array) -> jax.Array:
+        wide = dtype is None or jnp.iscomplexobj(param)
+        return jnp.zeros_like(param, wide_dtype(param) if wide else dtype)
+
+    return jax.tree.map(zeros, params)
 
 
 def real_dtype(tree: Tree) -> np.dtype:

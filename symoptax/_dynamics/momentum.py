@@ -66,12 +66,8 @@ def integrator(
     """Applies `word` at each step, after the `closing` of the step before; emits minus the move."""
     stored_dtype = arguments.floating_dtype("momentum_dtype", momentum_dtype)
 
-    def at_rest(param: jax.Array) -> jax.Array:
-        wide = stored_dtype is None or jnp.iscomplexobj(param)
-        return jnp.zeros_like(param, trees.wide_dtype(param) if wide else stored_dtype)
-
     def init(params: optax.Params) -> MomentumState:
-        momentum = jax.tree.map(at_rest, params)
+        momentum = trees.zeros_to_store(params, stored_dtype)
         unfinished = nothing_unfinished(momentum) if closing else None
         return MomentumState(jnp.zeros((), jnp.int32), momentum, kinetic.init(params), unfinished)
 

@@ -46,3 +46,18 @@ def rise_and_fall(peak: optax.Schedule, total_steps: Scalar) -> optax.Schedule:
         return peak(count) * jnp.clip(jnp.minimum(rising, falling), 0, 1)
 
     return schedule
+
+
+def cool_down(
+    rate: optax.Schedule, total_steps: Scalar, length: Scalar, tail: float = 0
+) -> optax.Schedule:
+    """Takes a rate to zero over the last `length` steps.
+
+    It falls linearly, and as a square once less than about `tail` of those steps are left.
+    """
+
+    def schedule(count: jax.typing.ArrayLike) -> jax.Array:
+        left = jnp.clip((total_steps + 1 - step_number(count)) / length, 0, 1)
+        return rate(count) * (left**2 * (1 + tail) / (left + tail) if tail else left)
+
+    return schedule

@@ -16,6 +16,8 @@ from symoptax._dynamics.schedules import fading_rate
 Scope = Literal["global", "leaf"]
 SCOPES = ("global", "leaf")
 _SPIKE = 3.0
+# In the first steps, the usual norm exceeds the present one by at most this for each step taken.
+_FIRST_STEPS, _TRUST = 12, 10.0
 
 
 @functools.partial(jax.jit, static_argnames="axis_name")
@@ -69,9 +71,14 @@ class NormalizeState(NamedTuple):
 def _normalize(grads: optax.Updates, state: NormalizeState) -> tuple[optax.Updates, NormalizeState]:
     scale, squared = trees.scaled_squared_norm(grads)
     norm = (squared * inverse_root(squared) / scale).astype(state.norm.dtype)
-    usual = jnp.where(state.norm > 0, state.norm, norm)
+    # A few gradients are little evidence: the first may have been the spike.
+    credible = norm * _TRUST ** jnp.minimum(state.count, _FIRST_STEPS).astype(norm.dtype)
+    known = jnp.where(
+        (state.count < _FIRST_STEPS) & (norm > 0), jnp.minimum(state.norm, credible), state.norm
+    )
+    usual = jnp.where(known > 0, known, norm)
     divisor = jnp.maximum(usual, norm / _SPIKE)
-    running = running_mean(state.norm, jnp.minimum(norm, _SPIKE * usual), fading_rate(state.count))
+    running = running_mean(known, jnp.minimum(norm, _SPIKE * usual), fading_rate(state.count))
     normalized = trees.scale(1 / jnp.where(divisor > 0, divisor, 1), grads)
     return normalized, NormalizeState(optax.safe_increment(state.count), running)
 

@@ -55,6 +55,14 @@ def _correct(grads: Tree, at_snapshot: Tree, full: Tree, weight: Scalar) -> tupl
     return jax.tree.map(correct, grads, at_snapshot, full), optax.tree.sub(full, at_snapshot)
 
 
+def _check_whole(params: Tree) -> None:
+    if trees.find(optax.MaskedNode, params):
+        raise ValueError(
+            "`svrg` needs all the parameters to evaluate the loss. Put `optax.partition` or "
+            "`optax.masked` inside it, as in `svrg(optax.partition(...))`."
+        )
+
+
 def svrg(
     inner: optax.GradientTransformation, *, coefficient: optax.ScalarOrSchedule = 1.0
 ) -> optax.GradientTransformationExtraArgs:
@@ -131,6 +139,7 @@ def svrg(
             value_fn, **{name: extra_args[name] for name in named if name in extra_args}
         )
         grads = tidy_gradients(updates, params)
+        _check_whole(params)
         snapshot = trees.restrict(state.snapshot, grads)
         check_gradients(grads, snapshot)
         _, at_snapshot = trees.value_and_descent_gradient(
@@ -181,6 +190,7 @@ def refresh(
     grads = tidy_gradients(full_grads, params)
 
     def renew(old: SvrgState) -> SvrgState:
+        _check_whole(old.snapshot)
         check_gradients(grads, old.snapshot)
         snapshot, full = jax.tree.map(jnp.copy, (trees.trainable(params), grads))
         return old._replace(

@@ -5,7 +5,7 @@ columns, are uncorrelated and of equal size. That is the whitening criterion of 
 preconditioned SGD, and has the fixed point of KL-Shampoo. It takes only matrix products.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ import optax
 
 from symoptax._core import trees
 from symoptax._core.statistics import inverse_root, running_mean
-from symoptax._dynamics.schedules import fading_rate
+from symoptax._dynamics.schedules import fading_rate, step_number
+from symoptax._kronecker.stacks import Stack, state_key
 
 _FORESEEN = 0.9  # How much of the momentum is taken from a gradient before a fit.
 _LARGEST_FACTOR = 300.0  # Relative to its size along the gradient.
@@ -33,14 +34,15 @@ class DiagonalMass(NamedTuple):
     """A Newtonian mass for each entry: the root mean square of its gradient."""
 
     variance: jax.Array
-    speed: jax.Array
 
     def track(self, grad: jax.Array, count: jax.Array) -> "DiagonalMass":
         squares = jnp.real(jnp.conj(grad) * grad)
-        return self._replace(variance=running_mean(self.variance, squares, fading_rate(count)))
+        # Zeros count, as in Adam, so that a rare feature takes a longer step when it comes.
+        rate = jnp.maximum(1 / step_number(count), fading_rate(count)).astype(squares.dtype)
+        return DiagonalMass(self.variance + rate * (squares - self.variance))
 
     def energy_and_velocity(self, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
-        velocity = self.speed * inverse_root(self.variance) * momentum
+        velocity = inverse_root(self.variance) * momentum
         return trees.inner(momentum, velocity) / 2, velocity
 
 
@@ -89,26 +91,26 @@ class KroneckerMass(NamedTuple):
         left: A, or None.
         right: B, or None.
         spread: The typical mean((ApB)²/q) of the momentum, which sizes the step.
-        rest: The typical q of a gradient.
-        speed: The root mean square of the step.
+        rest: The typical q of a gradient, or 0 before the first fit.
+        members: The names of the leaves in a stack of masses, so that no other can load it.
     """
 
     left: jax.Array | None
     right: jax.Array | None
     spread: jax.Array
     rest: jax.Array
-    speed: jax.Array
+    members: dict[str, None]
 
     @classmethod
-    def create(cls, like: Any, dense: tuple[bool, bool], speeds: jax.Array) -> "KroneckerMass":
-        """The masses of an array (layers, rows, columns) before any fit."""
-        layers, *sides = like.shape
+    def create(cls, stack: Stack, dtype: jax.typing.DTypeLike) -> "KroneckerMass":
+        """The masses of a stack before any fit."""
         left, right = (
-            jnp.tile(jnp.eye(side, dtype=like.dtype), (layers, 1, 1)) if wanted else None
-            for side, wanted in zip(sides, dense, strict=True)
+            jnp.tile(jnp.eye(side, dtype=dtype), (stack.layers, 1, 1)) if wanted else None
+            for side, wanted in zip(stack.sides, stack.dense, strict=True)
         )
-        zeros = jnp.zeros(layers, trees.real_dtype(like))
-        return cls(left, right, zeros, zeros, speeds.astype(zeros.dtype))
+        zeros = jnp.zeros(stack.layers, jnp.finfo(dtype).dtype)
+        members = dict.fromkeys(state_key(member.kernel) for member in stack.members)
+        return cls(left, right, zeros, zeros, members)
 
     def _quadratic(self, matrix: jax.Array, image: jax.Array) -> jax.Array:
         """The q of each slice."""
@@ -149,7 +151,7 @@ class KroneckerMass(NamedTuple):
         # Should rounding ever leave a factor indefinite, the layer would stop. It starts afresh.
         usable = (gauge > 0) & jnp.isfinite(spread * gauge)
         left, right = jax.tree.map(lambda f: jnp.eye(len(f), dtype=f.dtype), self[:2])
-        restarted = KroneckerMass(left, right, 0 * self.spread, 0 * self.rest, self.speed)
+        restarted = KroneckerMass(left, right, 0 * self.spread, 0 * self.rest, self.members)
         after = optax.tree.where(present, optax.tree.where(usable, fitted, restarted), self)
         return trees.overlay(after, self)
 
@@ -166,6 +168,6 @@ class KroneckerMass(NamedTuple):
         direction = self._direction(momentum)
         rest = _RESTING_MOMENTUM**2 * self.rest
         squared = self._quadratic(momentum, direction) + rest
-        gain = self.speed * inverse_root(self.spread)
+        gain = inverse_root(self.spread)
         energy = gain * momentum.size * jnp.mean(squared * inverse_root(squared) - jnp.sqrt(rest))
         return energy, gain * inverse_root(squared) * direction

@@ -1,45 +1,40 @@
-"""Decides, from a weight's name and shape, how the Kronecker mass views it."""
+"""How the Kronecker mass treats each leaf: as which matrices, and with which factors."""
 
 import math
+import re
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from symoptax._core import trees
 from symoptax._core.trees import Tree
+from symoptax._kronecker.views import LONGEST_DENSE, Axes, Shape, view, without_trailing_ones
 
-Shape = tuple[int, ...]
-
-_VECTOR_NAMES = {"bias", "b", "scale", "offset", "gamma", "beta"}
-_QUERIES_AND_KEYS = {"query", "key", "q", "k", "q_proj", "k_proj"}
-_HEAD_INPUTS = _QUERIES_AND_KEYS | {"value", "v", "v_proj"}
-_HEAD_OUTPUTS = {"out", "o", "o_proj", "out_proj"}
-_LONGEST_DENSE = 4096
-_SHORT_TABLE = 256  # A batch reaches too few rows of a longer one to fit their factor.
-_WIDE = 100
-_VECTOR_SPEED = 0.2
-_TOP_SPEED = 0.3
+# A side gets a factor if it is short, or not far longer than the other. Otherwise the factor would
+# dwarf the matrix, and a gradient would hold too few samples to fit it. Inputs are worth more.
+_SHORT_SIDE, _LARGEST_ASPECT, _LARGEST_INPUT_ASPECT = 1024, 2, 16
+_BIAS_NAMES = ("bias", "b")
 
 
 class Route(NamedTuple):
-    """How the Kronecker mass treats one leaf. Its axes are, in order: stack, rows, columns.
+    """How the Kronecker mass treats one leaf. The axes that it does not name are the columns.
 
     Attributes:
-        stack: How many leading axes index separate layers, as `scan` makes them.
-        rows: How many of the next axes are the matrix's rows. With 0 the leaf is not a matrix,
-            and each entry has a mass of its own.
-        speed: The root mean square of a matrix's step at a learning rate of 1, or of a vector's
-            under a steady gradient.
+        stack: The axes that index separate layers: a tuple, or how many of the first axes.
+        rows: The axes that are the matrix's rows: a tuple, or how many of the first other axes.
+            With none the leaf is not a matrix, and each entry has a mass of its own.
+        speed: The root mean square of the step at a learning rate of 1, in place of the step size
+            that `ksgd` would find.
         dense: Whether the rows, and the columns, have a factor. Those that have none are scaled
             one by one.
         bias: Whether the layer's bias joins the matrix, as the weight of one more input.
     """
 
-    stack: int
-    rows: int
-    speed: float
+    stack: int | Axes
+    rows: int | Axes
+    speed: float | None = None
     dense: tuple[bool, bool] = (False, False)
     bias: bool = False
 
@@ -47,129 +42,68 @@ class Route(NamedTuple):
 Routing = dict[str, Route] | Callable[[str, Shape, Route], Route] | None
 
 
-class _Layer(NamedTuple):
-    stack: int
-    rows: int
-    inputs: int
-    outputs: int
+def axes_of(route: Route, ndim: int) -> tuple[Axes, Axes, Axes]:
+    """The stack, row and column axes."""
+
+    def take(wanted: int | Axes, free: Axes) -> tuple[Axes, Axes]:
+        if isinstance(wanted, int | np.integer):
+            taken, count = free[: max(wanted, 0)], wanted
+        else:
+            taken = tuple(axis + ndim * (axis < 0) for axis in wanted)
+            count = len(taken)
+        if len(set(taken) & set(free)) != count:
+            raise ValueError(f"`stack` and `rows` must name different axes among {ndim}")
+        return taken, tuple(axis for axis in free if axis not in taken)
+
+    stack, others = take(route.stack, tuple(range(ndim)))
+    return stack, *take(route.rows, others)
 
 
-def _fits(length: int) -> bool:
-    return 1 < length <= _LONGEST_DENSE
+def sides_of(route: Route, shape: Shape) -> tuple[Shape, ...]:
+    """The shapes of the stack, the rows and the columns."""
+    return tuple(tuple(shape[axis] for axis in axes) for axes in axes_of(route, len(shape)))
 
 
-def leaf_name(path: tuple[Any, ...]) -> str:
-    """A path such as `encoder/kernel`. NNX adds `.value` at `init` and not at `update`."""
-    if path and path[-1] == jax.tree_util.GetAttrKey("value"):
-        path = path[:-1]
-    return jax.tree_util.keystr(path, simple=True, separator="/") or "root"
-
-
-def _split_by_bias(shape: Shape, bias: Shape | None) -> list[tuple[int, int]]:
-    """A bias has its kernel's stack and output axes, and so shows which are the input axes."""
-    if bias is None or not 0 < len(bias) < len(shape):
-        return []
-    rows = len(shape) - len(bias)
-    return [(n, rows) for n in range(len(bias)) if shape[:n] + shape[n + rows :] == bias]
-
-
-def _split_by_name(shape: Shape, module: str) -> tuple[int, int]:
-    if len(shape) > 2:
-        first, second, third = shape[-3:]
-        if module in _HEAD_INPUTS and first >= second:
-            return len(shape) - 3, 1
-        if module in _HEAD_OUTPUTS and (first * second == third or second < third):
-            return len(shape) - 3, 2
-        if len(shape) > 3 and shape[-4] == first and shape[:3] != (first,) * 3:  # A square window.
-            return len(shape) - 4, 3
-        if "conv" in module or shape[:-2] in ((first,) * 2, (first,) * 3):
-            return 0, len(shape) - 1
-    return len(shape) - 2, 1
-
-
-def _names(name: str) -> tuple[str, str]:
+def _words(name: str) -> list[str]:
     """The name of the leaf's module, and its own."""
-    module, leaf = f"/{name}".lower().split("/")[-2:]
-    return module, leaf
-
-
-def input_axis(name: str) -> int:
-    """Which axis of a kernel's matrix is the input. Equinox's `weight` puts the output first."""
-    return int(_names(name)[1] == "weight")
+    return re.split("[/.]", name.lower())[-2:]
 
 
 def bias_of(name: str, leaves: Container[str]) -> str | None:
     """The bias beside a kernel."""
-    folder = name[: name.rfind("/") + 1]
-    return next((folder + leaf for leaf in ("bias", "b") if folder + leaf in leaves), None)
+    folder = re.sub("[^/.]*$", "", name)
+    beside = (folder + leaf for leaf in _BIAS_NAMES)
+    return next((bias for bias in beside if bias in leaves and bias != name), None)
 
 
-def _is_norm(name: str) -> bool:
-    module, leaf = _names(name)
-    return "norm" in module or leaf == "scale"
-
-
-def _is_embedding(name: str, shape: Shape) -> bool:
-    module, leaf = _names(name)
-    return len(shape) > 1 and (
-        "embed" in (module if leaf == "weight" and len(shape) == 2 else leaf)
-    )
-
-
-def _layer(name: str, shapes: dict[str, Shape]) -> _Layer | None:
-    """Reads a leaf as a linear map, if it is one."""
-    shape, (module, leaf) = shapes[name], _names(name)
-    bias = shapes.get(bias_of(name, shapes) or "")
-    if leaf in _VECTOR_NAMES or len(shape) < 2 or math.prod(shape) < 2:
+def input_side(name: str, route: Route, shapes: dict[str, Shape]) -> int | None:
+    """The side of a matrix that its bias extends: 0 for the rows, 1 for the columns, or None."""
+    bias = bias_of(name, shapes)
+    if bias is None or not route.rows:
         return None
-    if input_axis(name):  # (stack, out, in), or (out, in, window).
-        if _is_norm(name) or bias == shape:
-            return None
-        stack = len(shape) - 2 if bias == shape[:-1] else 0
-        return _Layer(stack, 1, math.prod(shape[stack + 1 :]), shape[stack])
-    named, fitting = _split_by_name(shape, module), _split_by_bias(shape, bias)
-    stack, rows = named if named in fitting or not fitting else fitting[0]
-    return _Layer(
-        stack, rows, math.prod(shape[stack : stack + rows]), math.prod(shape[stack + rows :])
-    )
+    stack, *sides = sides_of(route, shapes[name])
+    wanted = without_trailing_ones(shapes[bias])
+    fitting = [s for s in (0, 1) if without_trailing_ones(stack + sides[1 - s]) == wanted]
+    # Where a square matrix leaves it open, a `weight` has its outputs first, as in PyTorch.
+    return fitting[-_words(name)[-1].startswith("weight")] if fitting else None
 
 
-def _default_routes(shapes: dict[str, Shape]) -> dict[str, Route]:
-    tables = {name: shape for name, shape in shapes.items() if _is_embedding(name, shape)}
-    layers = {name: _layer(name, shapes) for name in shapes if name not in tables}
-    vocabulary = max((math.prod(shape[:-1]) for shape in tables.values()), default=0)
-    readouts = [name for name, layer in layers.items() if layer and layer.outputs == vocabulary]
-    readout = readouts[0] if len(readouts) == 1 else None
-    normed = any(map(_is_norm, shapes))
+def _default_route(name: str, shapes: dict[str, Shape]) -> Route:
+    shape = shapes[name]
+    if len(shape) < 2 or not math.prod(shape) or _words(name)[-1] in _BIAS_NAMES:
+        return Route(0, 0)
+    route = Route(*view(shape, _words(name), shapes.get(bias_of(name, shapes) or "")))
+    sides, inputs = sides_of(route, shape)[1:], input_side(name, route, shapes)
 
-    def route(name: str) -> Route:
-        if name in tables:
-            # A table must move slowly if it may be the readout too, or if no norm tames its growth.
-            *index, width = tables[name]
-            dense = 1 < math.prod(index) <= _SHORT_TABLE, _fits(width)
-            return Route(0, len(index), (8 if readout and normed else 3) / math.sqrt(width), dense)
-        if (layer := layers[name]) is None:
-            return Route(0, 0, _VECTOR_SPEED)
-        # At a fixed ratio a whitened step of this size has a fixed spectral norm, and so changes a
-        # layer's output by the same amount at any width (Yang, Simon and Bernstein, 2023).
-        ratio = layer.outputs / layer.inputs
-        gain = max(math.sqrt(ratio), min(1, 4 * ratio))  # A mild narrowing is not a classifier.
-        speed = min(gain / math.sqrt(layer.inputs), _TOP_SPEED)
-        # In a wide layer the signal fills few directions, so the same size is a longer step.
-        # Queries and keys need more care still, since their product can saturate the attention.
-        speed *= min(1, math.sqrt(128 / min(layer.inputs, layer.outputs)))
-        if _names(name)[0] in _QUERIES_AND_KEYS:
-            speed = min(speed, 8 / layer.inputs)
-        # The outputs of a wide hidden layer pass one by one through an activation, and gain too
-        # little from a dense factor to pay for it.
-        hidden = layer.outputs >= max(layer.inputs, _WIDE) and _names(name)[0] not in _HEAD_INPUTS
-        if name == readout:
-            speed, hidden = min(speed, 4 / layer.inputs), False
-        dense = layer.inputs <= _LONGEST_DENSE, _fits(layer.outputs) and not hidden
-        sides = dense[::-1] if input_axis(name) else dense
-        return Route(layer.stack, layer.rows, speed, sides, bias=dense[0])
+    def has_factor(side: int) -> bool:
+        has_window = len(sides[side]) > 2
+        aspect = _LARGEST_INPUT_ASPECT if side == inputs or has_window else _LARGEST_ASPECT
+        longest = max(_SHORT_SIDE, aspect * math.prod(sides[1 - side]))
+        return 1 < math.prod(sides[side]) <= min(longest, LONGEST_DENSE)
 
-    return {name: route(name) for name in shapes}
+    if not any(dense := (has_factor(0), has_factor(1))):
+        return Route(0, 0)
+    return route._replace(dense=dense, bias=inputs is not None and dense[inputs])
 
 
 def _join_biases(routes: dict[str, Route], shapes: dict[str, Shape], free: set[str]) -> dict:
@@ -177,9 +111,8 @@ def _join_biases(routes: dict[str, Route], shapes: dict[str, Shape], free: set[s
     joined = dict(routes)
     for name, route in routes.items():
         if route.bias:
-            shape, bias, split = shapes[name], bias_of(name, shapes), route.stack + route.rows
-            outputs = shape[:split] if input_axis(name) else shape[: route.stack] + shape[split:]
-            if route.rows and bias in free and math.prod(shapes[bias]) == math.prod(outputs):
+            bias = bias_of(name, shapes)
+            if bias in free and input_side(name, route, shapes) is not None:
                 free = free - {bias}
                 del joined[bias]
             else:
@@ -187,8 +120,18 @@ def _join_biases(routes: dict[str, Route], shapes: dict[str, Shape], free: set[s
     return joined
 
 
+def _check(name: str, shape: Shape, route: Route) -> None:
+    complaint = f"{name} has shape {shape}, and cannot take the route {route!r}"
+    if not isinstance(route, Route):
+        raise ValueError(f"{complaint}: it must be a `symoptax.kinetic.Route`.")
+    try:
+        axes_of(route, len(shape))
+    except ValueError as error:
+        raise ValueError(f"{complaint}: {error}.") from None
+
+
 def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
-    """The route of each leaf that trains, by name. Print it to see what `ksgd` will do.
+    """The route of each leaf that trains, by name. Print it to see how `ksgd` views a model.
 
     A bias that joins its kernel is not listed. One whose route you change keeps a mass of its own.
 
@@ -201,13 +144,13 @@ def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
         >>> params = {"query": {"kernel": jnp.zeros((64, 4, 16)), "bias": jnp.zeros((4, 16))}}
         >>> for name, route in symoptax.kinetic.routes(params).items():
         ...     print(name, route)
-        query/kernel Route(stack=0, rows=1, speed=0.125, dense=(True, True), bias=True)
+        query/kernel Route(stack=0, rows=1, speed=None, dense=(True, True), bias=True)
     """
     leaves = [pair for pair in jax.tree.leaves_with_path(params) if trees.can_train(pair[1])]
-    shapes = {leaf_name(path): np.shape(leaf) for path, leaf in leaves}
+    shapes = {trees.leaf_name(path): np.shape(leaf) for path, leaf in leaves}
     if len(shapes) < len(leaves):
         raise ValueError("Two parameters have the same path when joined by '/'. Rename one.")
-    chosen = defaults = _default_routes(shapes)
+    chosen = defaults = {name: _default_route(name, shapes) for name in shapes}
     if callable(routing):
         chosen = {name: routing(name, shapes[name], route) for name, route in chosen.items()}
     elif routing is not None:
@@ -217,11 +160,6 @@ def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
             )
         chosen = chosen | routing
     for name, route in chosen.items():
-        fits = isinstance(route, Route) and min(route.stack, route.rows) >= 0
-        if not fits or route.stack + route.rows > len(shapes[name]):
-            raise ValueError(
-                f"{name} has shape {shapes[name]}, so it needs a `Route` whose `stack` and `rows` "
-                f"add up to at most {len(shapes[name])}, but has {route!r}."
-            )
-    untouched = {name for name, route in chosen.items() if route is defaults[name]}
+        _check(name, shapes[name], route)
+    untouched = {name for name, route in chosen.items() if route == defaults[name]}
     return _join_biases(chosen, shapes, untouched)

@@ -260,3 +260,13 @@ def test_it_removes_the_noise_floor_of_psgd_if_the_rate_suits_the_batch():
     assert gap(0.1, refreshing=False) > 1e-2
     assert gap(0.1, refreshing=True) < 1e-10
     assert gap(1.0, refreshing=True) > 1e-2
+
+
+def test_a_partition_around_it_is_told_to_go_inside():
+    params = {"a": jnp.ones(2), "b": jnp.ones(2)}
+    parts = {"on": symoptax.svrg_cm(0.1), "off": optax.sgd(0.1)}
+    optimizer = optax.partition(parts, {"a": "on", "b": "off"})
+    with pytest.raises(ValueError, match="inside it"):
+        symoptax.refresh(optimizer.init(params), params, params)
+    with pytest.raises(ValueError, match="inside it"):
+        optimizer.update(params, optimizer.init(params), params, value_fn=lambda p: p["b"].sum())

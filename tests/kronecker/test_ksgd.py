@@ -14,9 +14,10 @@ from numpy.testing import assert_allclose
 import symoptax
 from symoptax import geometry, kinetic, ksgd
 from symoptax.kinetic import Route
-from tests.helpers import assert_close, example_params, first_update, loss, path, run
+from tests.helpers import assert_close, example_params, first_update, run
 
 ROWS, COLUMNS = 12, 6
+MASS = symoptax.symplectic_momentum(0.5, 0.5, kinetic=kinetic.kronecker())
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -230,7 +231,7 @@ def trained_loss(scale, spike_at, dtype=jnp.float32):
 
     def body(index, carry):
         params, state = carry
-        factor = scale * jnp.where(index == spike_at, -1e6, 1)
+        factor = scale * jnp.where(index == spike_at, -1e12, 1)
         updates, state = optimizer.update(jax.grad(lambda p: factor * network(p))(params), state)
         return optax.apply_updates(params, updates), state
 
@@ -244,6 +245,12 @@ def test_it_trains_a_zero_initialised_layer_at_any_scale_and_through_a_spike(sca
     assert trained_loss(scale, spike_at) < 1e-3
 
 
+def test_a_huge_first_gradient_is_forgotten_at_once():
+    history = np.ones((4, 3), np.float32) * np.float32([[1e12], [1], [1], [1]])
+    normalized, _ = feed(symoptax.normalize_by_running_norm(), history)
+    assert np.linalg.norm(normalized, axis=1).min() > 0.09
+
+
 def test_it_trains_bfloat16_parameters():
     assert trained_loss(1.0, -1, jnp.bfloat16) < 2e-3
 
@@ -253,24 +260,21 @@ def test_a_failure_shows():
         assert jnp.isnan(first_update(ksgd(), jnp.array([[bad, 1], [1, 1]]))).any()
 
 
-def test_total_steps_brings_a_warm_up_and_a_decay():
-    positions = path(ksgd(2.0, total_steps=100), jnp.zeros(()), 110, lambda x: x)
-    t = np.arange(1, 111)
-    expected = 0.4 * np.clip(np.minimum(t / 5, (101 - t) / 95), 0, 1)
-    assert_allclose(-np.diff(positions, prepend=0), expected, atol=1e-5)
-    injected = optax.inject_hyperparams(ksgd)(total_steps=100)
-    assert_close(
-        *(run(tx, example_params(), 5, loss)[0] for tx in (injected, ksgd(total_steps=100)))
-    )
-    with pytest.raises(ValueError, match=r"`total_steps` must be in \[1, inf\)"):
-        ksgd(total_steps=0)
+def test_a_layer_moves_at_its_first_gradient_however_late_and_rare():
+    history = np.random.default_rng(0).normal(size=(5400, ROWS, COLUMNS)).astype(np.float32)
+    step = np.arange(5400)[:, None, None]
+    head = history * (step >= 5000) * (step % 100 == 0)
+    sizes = rms(feed(ksgd(1.0), {"body": history.mT, "head": head})[0]["head"])
+    assert not sizes[:5000].any()
+    assert sizes[5000::100].min() > 0.1
+    assert sizes.max() < 5
 
 
 def test_stacked_layers_get_the_updates_of_separate_ones():
     history = np.random.default_rng(0).normal(size=(20, 3, ROWS, COLUMNS)).astype(np.float32)
-    stacked, _ = feed(ksgd(), {"kernel": history})
-    separate, _ = feed(ksgd(), list(history.swapaxes(0, 1)))
-    assert_close(stacked["kernel"], np.stack(separate, 1))
+    separate = np.stack(feed(MASS, list(history.swapaxes(0, 1)))[0], 1)
+    assert_close(feed(MASS, history)[0], separate)
+    assert_close(feed(MASS, history.swapaxes(1, 2))[0], separate.swapaxes(1, 2))
 
 
 def test_every_product_asks_for_more_than_bfloat16():
@@ -297,8 +301,8 @@ def layer_history(steps=20):
 
 def test_equinox_layers_get_the_updates_of_flax_ones():
     history = layer_history()
-    flax, _ = feed(ksgd(), history)
-    equinox, _ = feed(ksgd(), {"weight": history["kernel"].mT, "bias": history["bias"]})
+    flax, _ = feed(MASS, history)
+    equinox, _ = feed(MASS, {"weight": history["kernel"].mT, "bias": history["bias"]})
     # Not to rounding, since the power iteration starts from a row.
     for found, expected in zip((equinox["bias"], equinox["weight"].mT), flax.values(), strict=True):
         assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
@@ -317,9 +321,8 @@ def test_half_a_layer_trains_when_the_other_half_has_no_gradient(missing, other)
 
 def test_a_stack_too_large_to_fit_at_once_gets_the_updates_of_its_layers():
     history = np.random.default_rng(0).normal(size=(3, 2, 300_000, 8)).astype(np.float32)
-    optimizer = symoptax.symplectic_momentum(0.5, 0.5, kinetic=kinetic.kronecker())
-    together, _ = feed(optimizer, {"kernel": history})
-    alone, _ = feed(optimizer, {"kernel": history[:, 1]})
+    together, _ = feed(MASS, {"kernel": history})
+    alone, _ = feed(MASS, {"kernel": history[:, 1]})
     assert_allclose(together["kernel"][:, 1], alone["kernel"], atol=1e-3 * rms(alone["kernel"][0]))
 
 

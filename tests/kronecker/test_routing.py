@@ -1,9 +1,13 @@
 """How KSGD views the weights of real layers."""
 
+import functools
+
 import equinox as eqx
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from flax import nnx
@@ -37,11 +41,11 @@ class Block(nn.Module):
 @pytest.mark.parametrize("layers", [0, 3, 4, 16])
 def test_a_transformer_block_alone_and_stacked_by_scan(layers, use_bias):
     scan = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=layers)
-    found = layouts(linen_params((scan if layers else Block)(use_bias), (2, 5, 16)))
+    found = layouts(linen_params((scan if layers else Block)(use_bias), (2, 5, 32)))
     stack = int(layers > 0)
     matrices = {f"attention/{name}/kernel": (stack, 1) for name in ("query", "key", "value")}
     matrices |= {"attention/out/kernel": (stack, 2), "dense/kernel": (stack, 1)}
-    assert found == dict.fromkeys(found, (0, 0)) | matrices
+    assert {name: layout for name, layout in found.items() if "norm" not in name} == matrices
 
 
 @pytest.mark.parametrize(
@@ -59,27 +63,93 @@ def test_nnx_routes_like_linen():
     assert routes(nnx.state(attention, nnx.Param)) == expected
 
 
-def test_equinox_puts_the_output_first():
-    model = {"linear": eqx.nn.Linear(64, 4, key=KEY), "conv": eqx.nn.Conv2d(4, 64, 3, key=KEY)}
-    found = routes(model)
-    flax = {"kernel": jnp.zeros((64, 4)), "bias": jnp.zeros(4)}
-    assert found["linear/weight"] == routes(flax)["kernel"]
-    assert routes(eqx.nn.Linear(64, 256, key=KEY))["weight"].dense == (False, True)
-    assert found["conv/weight"][:3] == (0, 1, pytest.approx(64**0.5 / 36))
-    assert "conv/bias" not in found
+def matrices(params):
+    """For each leaf with factors: its layers, and the sides of its two factors."""
+    energy = symoptax.kinetic.kronecker()
+    return {
+        name: (len(mass.rest), *(f if f is None else f.shape[-1] for f in mass[:2]))
+        for mass in jax.eval_shape(energy.init, params).values()
+        for name in getattr(mass, "members", ())
+    }
 
 
-def test_roles_in_a_language_model():
-    untied, tied = (
-        routes(linen_params(models.Transformer(300, 256, 1, 4, tie), (1, 8), int)) for tie in (0, 1)
+def shaped(**shapes):
+    return {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda key: eqx.nn.Linear(512, 1000, use_bias=False, key=key), (1000, 512)),
+        (lambda key: eqx.nn.Linear(64, 64, key=key), (64, 65)),
+        (lambda key: eqx.nn.Conv2d(4, 64, 3, key=key), (64, 37)),
+        (lambda key: eqx.nn.Conv2d(4, 64, 3, use_bias=False, key=key), (64, 36)),
+        (lambda key: eqx.nn.Conv1d(4, 64, 5, key=key), (64, 21)),
+    ],
+)
+def test_equinox_layers_alone_and_stacked(make, expected):
+    assert matrices(jax.eval_shape(make, KEY)) == {"weight": (1, *expected)}
+    stacked = jax.eval_shape(eqx.filter_vmap(make), jax.random.split(KEY, 8))
+    assert matrices(stacked) == {"weight": (8, *expected)}
+
+
+def test_haiku_layers():
+    def network(x):
+        x = hk.LayerNorm(-1, True, True)(hk.Conv2D(16, 3)(x)).reshape(1, -1, 16)
+        return hk.Linear(4)(hk.MultiHeadAttention(2, 8, w_init=jnp.zeros, name="at")(x, x, x))
+
+    params = jax.eval_shape(hk.transform(network).init, KEY, jnp.zeros((1, 4, 4, 3)))
+    attention = {f"at:{name}:w": (4, 17, 16) for name in ("key", "linear", "query", "value")}
+    assert matrices(params) == attention | {"conv2_d:w": (1, 28, 16), "linear:w": (1, 17, 4)}
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "bias", "expected"),
+    [
+        ("wte", (50257, 768), None, (None, 768)),
+        ("h.0.attn.c_attn", (768, 2304), 2304, (769, None)),
+        ("h.0.mlp.c_proj", (3072, 768), 768, (3073, 768)),
+        ("embeddings.word_embeddings", (30522, 768), None, (None, 768)),
+        ("encoder.layer.0.attention.self.query", (768, 768), 768, (768, 769)),
+        ("encoder.layer.0.intermediate.dense", (3072, 768), 3072, (None, 769)),
+        ("conv1", (64, 3, 7, 7), None, (64, 147)),
+        ("layer3.0.conv2", (256, 256, 3, 3), None, (256, 2304)),
+        ("layer2.0.downsample.0", (128, 64, 1, 1), None, (128, 64)),
+        ("fc", (1000, 512), 1000, (1000, 513)),
+    ],
+)
+def test_the_safetensors_of_gpt_2_bert_and_resnet_18(name, shape, bias, expected):
+    layer = shaped(weight=shape) | (shaped(bias=(bias,)) if bias else {})
+    dotted = {f"{name}.{key}": leaf for key, leaf in layer.items()}
+    nested = functools.reduce(lambda tree, key: {key: tree}, name.split(".")[::-1], layer)
+    assert [*matrices(dotted).values()] == [*matrices(nested).values()] == [(1, *expected)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((8, 8, 1024, 2048), (64, 1024, 2048)),
+        ((512, 12, 1024), (12, 512, 1024)),
+        ((96, 3, 4, 24), (1, 96, 288)),
+        ((3000, 16), (1, None, 16)),
+        ((4096, 10), (1, None, 10)),
+    ],
+)
+def test_shapes_with_no_telling_name(shape, expected):
+    assert matrices(shaped(w=shape)) == {"w": expected}
+
+
+def test_thin_adapters_have_no_more_than_twice_the_state_of_adam():
+    params = [shaped(a=(4096, 8), b=(8, 4096))] * 4
+    assert optax.tree.size(jax.eval_shape(symoptax.ksgd().init, params)) < 4 * optax.tree.size(
+        params
     )
-    assert tied["Embed_0/embedding"].speed < untied["Embed_0/embedding"].speed
-    assert untied["head/kernel"] == Route(0, 1, 4 / 256, (True, True), True)
-    assert untied["MLP_0/Dense_0/kernel"] == Route(
-        0, 1, pytest.approx(2**-3.5), (True, False), True
-    )
-    assert untied["MLP_0/Dense_1/kernel"] == Route(0, 1, pytest.approx(2**-5.5), (True, True), True)
-    assert untied["MultiHeadDotProductAttention_0/key/kernel"].speed == 8 / 256
+
+
+def test_a_route_can_name_any_axes():
+    energy = symoptax.kinetic.kronecker(routing={"w": Route((1,), (3, 0), dense=(True, True))})
+    mass = energy.init({"w": jnp.zeros((2, 3, 4, 5))})["w"]
+    assert (mass.left.shape, mass.right.shape) == ((3, 10, 10), (3, 4, 4))
 
 
 def test_gpt_2_gets_no_factor_for_its_vocabulary_and_under_twice_the_state_of_adam():
@@ -101,10 +171,11 @@ def test_overrides(routing):
 def test_a_bias_joins_its_kernel_unless_it_is_rerouted_or_does_not_fit():
     params = {"kernel": jnp.zeros((3, 4)), "bias": jnp.zeros(4)}
     assert {name: route.bias for name, route in routes(params).items()} == {"kernel": True}
+    assert routes(params, lambda name, shape, route: Route(*route)) == routes(params)
     for found in (
         routes(params, {"bias": Route(0, 0, 0.0)}),
         routes(params, {"kernel": Route(0, 1, 1.0)}),
-        routes(params | {"bias": jnp.zeros(3)}),
+        routes(params | {"bias": jnp.zeros(5)}),
     ):
         assert {name: route.bias for name, route in found.items()} == dict.fromkeys(params, False)
 
@@ -114,10 +185,15 @@ def test_clear_errors():
         routes({"w": jnp.zeros(2)}, {"v": Route(0, 0, 1.0)})
     with pytest.raises(ValueError, match=r"w has shape \(2,\)"):
         routes({"w": jnp.zeros(2)}, {"w": Route(1, 1, 1.0)})
+    with pytest.raises(ValueError, match="different axes"):
+        routes({"w": jnp.zeros((2, 2))}, {"w": Route((0,), (0,))})
 
 
-def test_a_state_from_another_routing_is_rejected():
+@pytest.mark.parametrize(
+    "routing", [{"bias": Route(0, 0, 0.1)}, {"kernel": Route(0, 1, dense=(True, False), bias=True)}]
+)
+def test_a_state_from_another_routing_is_rejected(routing):
     params = {"kernel": jnp.ones((3, 4)), "bias": jnp.ones(4)}
-    state = symoptax.ksgd(routing={"bias": Route(0, 0, 0.1)}).init(params)
+    state = symoptax.ksgd(routing=routing).init(params)
     with pytest.raises(ValueError, match="made with another `routing`"):
         symoptax.ksgd().update(params, state)

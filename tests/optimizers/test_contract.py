@@ -47,6 +47,7 @@ def test_no_exported_optimizer_is_missing():
         and inspect.signature(value).return_annotation is optax.GradientTransformationExtraArgs
     }
     pieces = {"clip_by_norm", "normalize_by_running_norm", "symplectic_momentum"}
+    pieces |= {"with_step_sizes"}
     assert transformations - pieces == set(OPTIMIZERS)
 
 

@@ -1,0 +1,40 @@
+"""Small workloads of many kinds, each written the way that its users write it.
+
+Every score is positive and lower is better. It is taken on held-out data where there is any.
+"""
+
+from collections.abc import Callable
+
+from benchmarks import tasks
+from benchmarks.training import Task
+from benchmarks.zoo import control, generative, language, pretrained, science, tables, vision
+
+DEVELOPMENT: dict[str, Callable[[], Task]] = {
+    "moons": lambda: tasks.paper(size=2000, steps=100),
+    "mlp": tables.mlp,
+    "raw regression": tables.raw_regression,
+    "factorisation": tables.factorisation,
+    "variational inference": generative.variational_inference,
+    "vae": generative.vae,
+    "bag of words": language.bag_of_words,
+    "transformer": language.transformer,
+    "fused gpt": language.fused_gpt,
+    "siren": vision.siren,
+    "poisson pinn": science.poisson,
+    "ppo": control.ppo,
+    "fine-tuning": pretrained.fine_tuning,
+    "lora": pretrained.lora,
+}
+
+# Chosen before KSGD's step sizes were designed, and run only once they were finished.
+SET_ASIDE: dict[str, Callable[[], Task]] = {
+    "lstm": language.lstm,
+    "mixture of experts": language.mixture_of_experts,
+    "resnet": vision.resnet,
+    "vision transformer": vision.vision_transformer,
+    "graph net": tables.graph_net,
+    "flow matching": generative.flow_matching,
+    "neural ode": science.neural_ode,
+    "wave pinn": science.wave,
+}
+WORKLOADS = DEVELOPMENT | SET_ASIDE

@@ -1,0 +1,75 @@
+"""Models of rows, ratings and graphs."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.sparse.csgraph import shortest_path
+from sklearn import datasets
+
+from benchmarks import data, models, tasks
+from benchmarks.training import Task
+
+
+def mlp() -> Task:
+    """An MLP on MNIST-1D."""
+    return tasks.classifier(models.MLP((64, 64, 64, 10)), data.mnist1d(300_000), 10_000, 64, 5000)
+
+
+def raw_regression() -> Task:
+    """Friedman's first function, with targets near 100."""
+    x, y = datasets.make_friedman1(50_000, noise=0.3, random_state=0)
+    init, apply = tasks.linen(models.MLP((64, 64, 1)), x[:1])
+    loss = functools.partial(tasks.squared_error, apply)
+    return tasks.minibatched(init, loss, (x, y[:, None] + 85), 5000, 64, 1500)
+
+
+class _Recommender(nn.Module):
+    users: int
+    items: int
+
+    @nn.compact
+    def __call__(self, pairs: jax.Array) -> jax.Array:
+        user, item = pairs.T
+        match = jnp.sum(nn.Embed(self.users, 16)(user) * nn.Embed(self.items, 16)(item), -1)
+        biases = nn.Embed(self.users, 1)(user) + nn.Embed(self.items, 1)(item)
+        return match + biases[:, 0] + self.param("mean", nn.initializers.zeros, ())
+
+
+def factorisation() -> Task:
+    """Generated ratings of rank 8, in which a few items are popular and most are rare."""
+    rng, users, items, size = np.random.default_rng(0), 2000, 400, 300_000
+    popularity = 1 / np.arange(10, items + 10)
+    user, item = (
+        rng.integers(users, size=size),
+        rng.choice(items, size, p=popularity / popularity.sum()),
+    )
+    tastes, traits = (rng.normal(size=(n, 9)) * 0.55 for n in (users, items))
+    ratings = np.sum(tastes[user, 1:] * traits[item, 1:], 1) + tastes[user, 0] + traits[item, 0]
+    pairs = np.c_[user, item]
+    init, apply = tasks.linen(_Recommender(users, items), pairs[:1])
+    examples = pairs, 3.5 + ratings + 0.3 * rng.normal(size=size)
+    loss = functools.partial(tasks.squared_error, apply)
+    return tasks.minibatched(init, loss, examples, 10_000, 512, 1200)
+
+
+class _MessagePassing(nn.Module):
+    @nn.compact
+    def __call__(self, adjacency: jax.Array) -> jax.Array:
+        x = nn.Dense(32)(jnp.zeros_like(adjacency[..., :1]).at[:, 0].set(1))
+        for _ in range(3):
+            messages = jnp.concatenate([x, adjacency @ x], -1)
+            x = nn.LayerNorm()(x + models.MLP((32, 32))(messages))
+        return nn.Dense(1, name="head")(x)[..., 0]
+
+
+def graph_net() -> Task:
+    """Three rounds of messages find each node's distance from the first, in random graphs."""
+    edges = np.triu(np.random.default_rng(0).random((8000, 12, 12)) < 0.22, 1)
+    graphs = (edges | edges.mT).astype(np.float32)
+    distances = np.stack([shortest_path(graph, indices=0) for graph in graphs]).clip(max=5)
+    init, apply = tasks.linen(_MessagePassing(), graphs[:1])
+    loss = functools.partial(tasks.squared_error, apply)
+    return tasks.minibatched(init, loss, (graphs, distances), 1000, 16, 1000)

@@ -1,0 +1,208 @@
+"""Gives each leaf a step size: the scale of its weights, raised while its gradients agree."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from symoptax._core import arguments, trees
+from symoptax._core.guard import guarded
+from symoptax._core.sharding import sharded_like, zero_on_mesh
+from symoptax._core.trees import Tree
+from symoptax._dynamics.schedules import step_number
+from symoptax._dynamics.weight_scales import weight_scales
+
+_WARM_UP = 30  # Steps.
+_TRAINED_SHARE = 1 / 8  # Of the usual step, for weights that have something to lose.
+_HEADING_RATE, _AGREEMENT_RATE = 0.18, 0.05
+# The log of the boost moves by _PACE·(z - _DOUBT), for an agreement z of typical size 1.
+_PACE, _DOUBT, _LARGEST_AGREEMENT = 0.1, 0.06, 3
+_LARGEST_LOG_BOOST = 6
+
+
+class StepSizeState(NamedTuple):
+    """The state of `with_step_sizes`. Each vector has an entry for each leaf.
+
+    Attributes:
+        age: The steps since the warm-up began.
+        scales: The scales of the weights at the first step.
+        trained: Whether they showed earlier training.
+        log_boosts: The logs of the factors on the scales.
+        usual_agreement: The running mean of |⟨gradient, heading⟩|.
+        sizes: The step sizes that were used last.
+        heading: The running mean of the directions, a tree like the parameters.
+        inner: The state of the transformation that gives the directions.
+    """
+
+    age: jax.Array
+    scales: jax.Array
+    trained: jax.Array
+    log_boosts: jax.Array
+    usual_agreement: jax.Array
+    sizes: jax.Array
+    heading: Tree
+    inner: optax.OptState
+
+
+class Overrides(NamedTuple):
+    """By name: the leaves that take another's step size, and those whose step size is given."""
+
+    leaders: dict[str, str]
+    fixed: dict[str, Any]
+
+
+def _leader_indices(names: list[str], overrides: Overrides) -> np.ndarray:
+    index = {name: place for place, name in enumerate(names)}
+    return np.array([index[overrides.leaders.get(name, name)] for name in names], np.int32)
+
+
+def _overridden(sizes: jax.Array, names: list[str], overrides: Overrides) -> jax.Array:
+    if overrides.fixed:
+        places = np.array([names.index(name) for name in overrides.fixed])
+        sizes = sizes.at[places].set(jnp.array(list(overrides.fixed.values()), sizes.dtype))
+    return sizes[_leader_indices(names, overrides)]
+
+
+def _floor_sizes(state: StepSizeState) -> jax.Array:
+    return jnp.where(state.trained, _TRAINED_SHARE * state.scales, state.scales)
+
+
+@jax.jit
+def _measured(state: StepSizeState, params: Tree) -> StepSizeState:
+    """Measures the weights before the first step, since they are often loaded after `init`."""
+    old, first = (state.scales, state.trained), state.age == 0
+
+    def measure() -> tuple[jax.Array, jax.Array]:
+        leaves = jax.lax.stop_gradient(jax.tree.leaves(params))
+        new = trees.overlay(sharded_like(old, weight_scales, leaves), old)
+        return optax.tree.where(first, new, old)
+
+    scales, trained = jax.lax.cond(trees.in_any_lane(first), measure, lambda: old)
+    return state._replace(scales=scales, trained=trained)
+
+
+@jax.jit
+def _step(
+    state: StepSizeState, grads: Tree, directions: Tree, leaders: jax.Array
+) -> tuple[Tree, StepSizeState]:
+    """Scales the directions by `state.sizes`, and moves the boosts."""
+    structure, headings = jax.tree.structure(state.heading), jax.tree.leaves(state.heading)
+    gradients = jax.tree.leaves(trees.pad(grads, state.heading))
+    agreement = jnp.stack(list(map(trees.inner, gradients, headings))).astype(state.sizes.dtype)
+    agreement = jnp.zeros_like(agreement).at[leaders].add(agreement)
+    rate = jnp.maximum(1 / step_number(state.age), _AGREEMENT_RATE).astype(agreement.dtype)
+    usual = state.usual_agreement + rate * (jnp.abs(agreement) - state.usual_agreement)
+    known = usual > jnp.finfo(usual.dtype).tiny ** 0.5
+    z = jnp.where(known, agreement / jnp.where(known, usual, 1), 0)
+    rise = _PACE * (jnp.clip(z, -_LARGEST_AGREEMENT, _LARGEST_AGREEMENT) - _DOUBT)
+    # There is a floor because agreement is short-sighted: it asks for steps that are too small.
+    floor = jnp.log(jnp.minimum((step_number(state.age) + 1) / _WARM_UP, 1)).astype(rise.dtype)
+
+    moving = trees.restrict(state.heading, directions)
+    turned = trees.add_scaled(trees.scale(1 - _HEADING_RATE, moving), _HEADING_RATE, directions)
+    sizes = trees.restrict(structure.unflatten(state.sizes), directions)
+    return jax.tree.map(trees.scale, sizes, directions), state._replace(
+        age=optax.safe_increment(state.age),
+        log_boosts=jnp.clip(state.log_boosts + rise, floor, _LARGEST_LOG_BOOST),
+        usual_agreement=usual,
+        heading=trees.overlay(turned, state.heading),
+    )
+
+
+def sized(
+    inner: optax.GradientTransformation,
+    overrides_of: Callable[[Tree], Overrides],
+    heading_dtype: jax.typing.DTypeLike | None,
+) -> optax.GradientTransformationExtraArgs:
+    """`with_step_sizes`, with overrides."""
+    inner = optax.with_extra_args_support(inner)
+    stored_dtype = arguments.floating_dtype("heading_dtype", heading_dtype)
+
+    def init(params: optax.Params) -> StepSizeState:
+        leaves = trees.by_name(params)
+        zeros = jnp.zeros(len(leaves), trees.real_dtype(params))
+        zeros += zero_on_mesh(jax.tree.leaves(params)[0]) if leaves else 0
+        state = StepSizeState(
+            age=jnp.zeros((), jnp.int32),
+            scales=zeros,
+            trained=zeros > 0,
+            log_boosts=zeros - float(np.log(_WARM_UP)),
+            usual_agreement=zeros,
+            sizes=zeros,
+            heading=None,
+            inner=None,
+        )
+        if leaves:
+            state = _measured(state, params)
+            sizes = _overridden(_floor_sizes(state), list(leaves), overrides_of(params))
+            state = state._replace(sizes=sizes)
+        heading = trees.zeros_to_store(params, stored_dtype)
+        return state._replace(heading=heading, inner=inner.init(params))
+
+    def update(
+        grads: optax.Updates, state: StepSizeState, params: optax.Params | None = None, **extra: Any
+    ) -> tuple[optax.Updates, StepSizeState]:
+        directions, inner_state = inner.update(grads, state.inner, params, **extra)
+        if not (names := list(trees.by_name(state.heading))):
+            return directions, state._replace(inner=inner_state)
+        own, overrides = state._replace(inner=None), overrides_of(state.heading)
+        if len(jax.tree.leaves(params)) == len(names):
+            own = _measured(own, params)
+        boosted = _floor_sizes(own) * jnp.exp(own.log_boosts)
+        own = own._replace(sizes=_overridden(boosted, names, overrides))
+        steps, own = _step(own, grads, directions, _leader_indices(names, overrides))
+        return steps, own._replace(inner=inner_state)
+
+    return guarded(optax.GradientTransformationExtraArgs(init, update))
+
+
+def with_step_sizes(
+    inner: optax.GradientTransformation, *, heading_dtype: jax.typing.DTypeLike | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Multiplies each leaf of `inner`'s direction by a step size that suits its weights.
+
+    The step size is the scale of the weights at the first step, times a boost. The boost rises
+    while the gradient keeps agreeing with the recent directions, and falls back to 1 when it does
+    not. That floor is reached over the first 30 steps. Weights that show earlier training start at
+    an eighth of their scale. No name or axis order plays a part.
+
+    Args:
+        inner: Gives directions that have the gradient's sign and a root mean square of about 1.
+        heading_dtype: The dtype in which the mean of the recent directions is stored. By default,
+            at least float32.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, symoptax
+        >>> sized = symoptax.with_step_sizes(optax.scale_by_adam())
+        >>> optimizer = optax.chain(sized, optax.scale_by_learning_rate(0.03))
+        >>> state = optimizer.init({"kernel": jnp.full((8, 8), 0.25), "bias": jnp.zeros(8)})
+        >>> print(f"{symoptax.step_sizes(state)['bias']:.2f}")
+        0.25
+    """
+    return sized(inner, lambda _: Overrides({}, {}), heading_dtype)
+
+
+def step_sizes(state: optax.OptState) -> dict[str, jax.Array]:
+    """The step size that each leaf used last, by name; before any step, its scale.
+
+    Times the rate, it is the root mean square of a matrix's step. It works under `jit`.
+
+    Args:
+        state: Any state that holds that of `ksgd` or `with_step_sizes`, at any depth.
+
+    Examples:
+        >>> import jax.numpy as jnp, symoptax
+        >>> state = symoptax.ksgd().init({"layer": {"w": jnp.full((8, 8), 0.25)}})
+        >>> print(f"{symoptax.step_sizes(state)['layer/w']:.2f}")
+        0.25
+    """
+    if not (found := trees.find(StepSizeState, state)):
+        raise ValueError("This state has no step sizes. Pass that of `ksgd` or `with_step_sizes`.")
+    return {
+        name: size
+        for part in found
+        for name, size in zip(trees.by_name(part.heading), part.sizes, strict=True)
+    }
