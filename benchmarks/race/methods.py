@@ -11,7 +11,7 @@ import optax
 
 import symoptax
 from benchmarks.race.soap import scale_by_soap
-from symoptax._core.trees import leaf_name
+from symoptax._core.trees import by_name, leaf_name
 from symoptax._kronecker.routing import axes_of
 
 B2 = 0.99  # Runs are a few thousand steps at most, too short for Adam's 0.999.
@@ -41,32 +41,26 @@ def _schedule(rate: Any, steps: Any, final: float = 0.0) -> optax.Schedule:
     return schedule
 
 
-def _matrix_axes(params: optax.Params, unless: Callable[[str], Any] = lambda name: False) -> Any:
+def _matrix_axes(params: optax.Params) -> dict[str, Any]:
     """The stack, row and column axes of each weight as KSGD views it, and None for other leaves."""
     found = symoptax.kinetic.routes(params)
-
-    def axes(path: Any, leaf: jax.Array) -> Any:
-        name = leaf_name(path)
-        if name not in found or not found[name].rows or "scale" in name or unless(name):
-            return None
-        return axes_of(found[name], leaf.ndim)
-
-    return [axes(*pair) for pair in jax.tree.leaves_with_path(params)]
+    weights = [name for name, route in found.items() if route.rows and "scale" not in name]
+    return {
+        name: axes_of(found[name], leaf.ndim) if name in weights else None
+        for name, leaf in by_name(params).items()
+    }
 
 
-def _muon_axes(adam_outputs: bool, params: optax.Params) -> Any:
+def _muon_axes(params: optax.Params, adam_outputs: bool) -> Callable[[optax.Params], Any]:
     """Adam takes the tables, and perhaps the output layer: the head, or else the last weight."""
-    weights = [name for name, route in symoptax.kinetic.routes(params).items() if route.rows]
-    outputs = [name for name in weights if "head" in name] or weights[-1:]
-
-    def for_adam(name: str) -> Any:
-        return re.search("embed|wte|wpe|token", name.lower()) or (adam_outputs and name in outputs)
-
-    numbers = [
-        axes and optax.contrib.MuonDimensionNumbers(*axes[1:])
-        for axes in _matrix_axes(params, for_adam)
-    ]
-    return jax.tree.structure(params).unflatten(numbers)
+    weights = {name: axes for name, axes in _matrix_axes(params).items() if axes}
+    outputs = [name for name in weights if "head" in name] or list(weights)[-1:]
+    numbers = {
+        name: optax.contrib.MuonDimensionNumbers(*axes[1:])
+        for name, axes in weights.items()
+        if not re.search("embed|wte|wpe|token", name) and not (adam_outputs and name in outputs)
+    }
+    return lambda part: jax.tree.map_with_path(lambda path, _: numbers.get(leaf_name(path)), part)
 
 
 def _adamw(s: Setting, steps: Any) -> optax.GradientTransformation:
@@ -74,14 +68,20 @@ def _adamw(s: Setting, steps: Any) -> optax.GradientTransformation:
 
 
 def _muon(s: Setting, steps: Any, adam_outputs: bool = True) -> optax.GradientTransformation:
-    return optax.contrib.muon(
-        _schedule(s.rate, steps),
-        beta=s.beta,
-        weight_decay=s.decay,
-        adam_b1=s.beta,
-        adam_b2=B2,
-        consistent_rms=0.2,
-        muon_weight_dimension_numbers=functools.partial(_muon_axes, adam_outputs),
+    def for_model(params: optax.Params) -> optax.GradientTransformation:
+        return optax.contrib.muon(
+            _schedule(s.rate, steps),
+            beta=s.beta,
+            weight_decay=s.decay,
+            adam_b1=s.beta,
+            adam_b2=B2,
+            consistent_rms=0.2,
+            muon_weight_dimension_numbers=_muon_axes(params, adam_outputs),
+        )
+
+    return optax.GradientTransformation(
+        lambda params: for_model(params).init(params),
+        lambda grads, state, params: for_model(params).update(grads, state, params),
     )
 
 
@@ -97,7 +97,7 @@ def _prodigy(_: Setting, steps: Any) -> optax.GradientTransformation:
 
 def _soap(s: Setting, steps: Any, refresh_every: int = 10) -> optax.GradientTransformation:
     return optax.chain(
-        scale_by_soap(s.beta, B2, _matrix_axes, refresh_every),
+        scale_by_soap(s.beta, B2, lambda tree: [*_matrix_axes(tree).values()], refresh_every),
         optax.add_decayed_weights(s.decay),
         optax.scale_by_learning_rate(_schedule(s.rate, steps)),
     )

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from symoptax._core import arguments, trees
+from symoptax._core.arguments import Scalar
 from symoptax._core.guard import guarded
 from symoptax._core.sharding import sharded_like, zero_on_mesh
 from symoptax._core.trees import Tree
@@ -21,6 +22,7 @@ _HEADING_RATE, _AGREEMENT_RATE = 0.18, 0.05
 # The log of the boost moves by _PACE·(z - _DOUBT), for an agreement z of typical size 1.
 _PACE, _DOUBT, _LARGEST_AGREEMENT = 0.1, 0.06, 3
 _LARGEST_LOG_BOOST = 6
+_LARGEST_RISE = 2  # Of the rate in one step. A linear warm-up rises no faster.
 
 
 class StepSizeState(NamedTuple):
@@ -103,13 +105,21 @@ def _step(
 
     moving = trees.restrict(state.heading, directions)
     turned = trees.add_scaled(trees.scale(1 - _HEADING_RATE, moving), _HEADING_RATE, directions)
-    sizes = trees.restrict(structure.unflatten(state.sizes), directions)
+    sizes = trees.restrict(jax.tree.unflatten(structure, state.sizes), directions)
     return jax.tree.map(trees.scale, sizes, directions), state._replace(
         age=optax.safe_increment(state.age),
         log_boosts=jnp.clip(state.log_boosts + rise, floor, _LARGEST_LOG_BOOST),
         usual_agreement=usual,
         heading=trees.overlay(turned, state.heading),
     )
+
+
+def absorb_jump(state: StepSizeState, old_rate: jax.Array, rate: Scalar) -> StepSizeState:
+    """A boost that made up for a low rate must not outlast it, as it would at a warm restart."""
+    jumps = rate > _LARGEST_RISE * old_rate
+    share = jnp.where(jumps, _LARGEST_RISE * old_rate, 1) / jnp.where(jumps, rate, 1)
+    lowered = state.log_boosts + jnp.log(jax.lax.stop_gradient(share)).astype(state.sizes.dtype)
+    return state._replace(log_boosts=jnp.maximum(lowered, jnp.minimum(state.log_boosts, 0)))
 
 
 def sized(

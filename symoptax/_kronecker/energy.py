@@ -132,7 +132,7 @@ def routed_energy(
         speeds = {name: route.speed for name, route in chosen.items() if route.speed is not None}
         layout = _checked_layout(leaves, chosen, masses)
         energy, velocities = _energy_and_velocity(layout, masses, leaves, speeds)
-        return energy, jax.tree.structure(momentum).unflatten(map(velocities.get, leaves))
+        return energy, jax.tree.unflatten(jax.tree.structure(momentum), map(velocities.get, leaves))
 
     return Kinetic(
         lambda *point: evaluate(*point)[0], lambda *point: evaluate(*point)[1], init, adapt

@@ -1,5 +1,6 @@
 """KSGD: fading friction, a learnt mass, and step sizes from the weights."""
 
+import functools
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from symoptax._core.trees import Tree
 from symoptax._dynamics import schedules
 from symoptax._dynamics.momentum import symplectic_momentum
 from symoptax._dynamics.rates import Factors, scale_by_rate, with_factors
-from symoptax._dynamics.step_sizes import Overrides, sized
+from symoptax._dynamics.step_sizes import Overrides, StepSizeState, absorb_jump, sized
 from symoptax._gradients.clipping import normalize_by_running_norm
 from symoptax._kronecker.energy import routed_energy
 from symoptax._kronecker.routing import Route, Routing, bias_of, routes
@@ -139,11 +140,16 @@ def ksgd(
     )
     direction = optax.chain(normalize_by_running_norm(), sized(momentum, overrides, momentum_dtype))
     decay = weight_decay_piece(weight_decay, mask)
-    rate = scale_by_rate(_schedule(learning_rate, total_steps, cooldown_steps))
-    return guarded(
-        descend(
-            direction,
-            with_factors("decay_factors", decay_factors, decay, on_params=True),
-            with_factors("rate_factors", rate_factors, rate, on_params=False),
-        )
+    schedule = _schedule(learning_rate, total_steps, cooldown_steps)
+    chain = descend(
+        direction,
+        with_factors("decay_factors", decay_factors, decay, on_params=True),
+        with_factors("rate_factors", rate_factors, scale_by_rate(schedule), on_params=False),
     )
+
+    def update(grads: optax.Updates, state: Any, params: optax.Params | None = None) -> tuple:
+        count, old_rate = state[-1]
+        absorb = functools.partial(absorb_jump, old_rate=old_rate, rate=schedule(count))
+        return chain.update(grads, trees.replace(StepSizeState, absorb, state), params)
+
+    return guarded(optax.GradientTransformation(chain.init, update))

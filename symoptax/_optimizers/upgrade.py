@@ -64,7 +64,7 @@ def _filled(fresh: Any, saved: Any, path: str) -> Any:
     extra = [key for key in found if key not in wanted and jax.tree.leaves(found[key])]
     if extra:
         raise _mismatch(path, f"it has {extra}, where this optimizer keeps {list(wanted)}")
-    children = []
+    children: list[Any] = []
     for key, child in wanted.items():
         if isinstance(child, RateState) and "rate" not in _children(found.get(key)):
             # A constant rate had no count of its own.

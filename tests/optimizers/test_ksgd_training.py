@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from symoptax import ksgd
-from tests.helpers import assert_close, example_params, loss, run
+from tests.helpers import assert_close, example_params, loss, path, run
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(256, 16)).astype(np.float32)
@@ -102,6 +102,12 @@ def test_a_cool_down_can_be_added_to_a_running_state(rate):
     assert_allclose(cooled, rates(ksgd(rate), 101, state)[1] * np.linspace(1, 0, 101), rtol=1e-5)
     falling = rates(ksgd(rate, total_steps=600), 101, state)[1]
     assert falling[0] > falling[50] > falling[100] == 0
+
+
+def test_a_warm_restart_does_not_inherit_the_boost_of_a_low_rate():
+    optimizer = ksgd(lambda count: jnp.where(count < 200, 1e-6, 0.1))
+    steps = -np.diff(path(optimizer, jnp.zeros(()), 201, lambda x: x))
+    assert_allclose(steps[-2:], [1e-6 * np.exp(6), 0.1], rtol=1e-3)
 
 
 def test_clear_errors():
