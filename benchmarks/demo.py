@@ -42,7 +42,7 @@ def best_run(task: training.Task, method: str) -> tuple[Setting, tuple[jax.Array
 
 def main() -> None:
     """Prints the table and saves the plot."""
-    problems = {"moons": tasks.paper(size=2000, steps=100), "digits": tasks.digits()}
+    problems = {"digits": tasks.digits(), "moons": tasks.paper(size=2000, steps=100)}
     figure, axes = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
     panels, rows = dict(zip(problems, axes, strict=True)), []
     for name, method in tqdm([(n, m) for n in problems for m in LABELS], "training"):

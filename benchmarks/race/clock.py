@@ -10,15 +10,15 @@ import jax
 
 from benchmarks import measuring, zoo
 from benchmarks.race import protocol, runs
-from benchmarks.race.methods import CONTESTANTS
 
 FILE = runs.FILE.with_name("race_times.json")
+TIMED = ("adamw", "muon", "soap", "ksgd", "ksgd-default")
 
 
 def measure(workload: str) -> dict[str, float]:
     """The median seconds over the fresh seeds, without compiling, initialising or scoring."""
     calls, samples = {}, {}
-    for method in CONTESTANTS:
+    for method in TIMED:
         entry = protocol.entry(workload, method)
         if math.isfinite(entry.steps):
             run = functools.partial(

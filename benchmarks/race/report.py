@@ -74,7 +74,9 @@ def details(times: Times, part: str) -> str:
         entry = protocol.entry(workload, method)
         text = "never"
         if math.isfinite(entry.steps):
-            text = f"{math.ceil(entry.steps):,} / {times[workload][method]:.2g} s"
+            text = f"{math.ceil(entry.steps):,}"
+        if method in times[workload]:
+            text += f" / {times[workload][method]:.2g} s"
         return (
             text
             + "\\*" * (not entry.tuned.bracketed)
