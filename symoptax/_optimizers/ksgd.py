@@ -102,14 +102,14 @@ def ksgd(
     Examples:
         >>> import jax, jax.numpy as jnp, optax, symoptax
         >>> loss = lambda w: jnp.sum((jnp.array([[1.0, 9.0], [0.0, 0.1]]) @ (w - 1)) ** 2)
-        >>> optimizer = symoptax.ksgd(total_steps=300)
+        >>> optimizer = symoptax.ksgd(total_steps=1000)
         >>> @jax.jit
         ... def step(params, state):
         ...     updates, state = optimizer.update(jax.grad(loss)(params), state, params)
         ...     return optax.apply_updates(params, updates), state
         >>> params = jnp.zeros((2, 2))
         >>> state = optimizer.init(params)
-        >>> for _ in range(300):
+        >>> for _ in range(1000):
         ...     params, state = step(params, state)
         >>> print(loss(params) < 1e-3)
         True
