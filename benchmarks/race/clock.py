@@ -12,6 +12,7 @@ from benchmarks import measuring, zoo
 from benchmarks.race import protocol, runs
 
 FILE = runs.FILE.with_name("race_times.json")
+_LONG_RUN = 10  # Seconds. Such a run is timed once.
 TIMED = ("adamw", "muon", "soap", "ksgd", "ksgd-default")
 
 
@@ -32,8 +33,9 @@ def measure(workload: str) -> dict[str, float]:
             )
     for seed in protocol.FRESH_SEEDS:
         for method, (run, steps, overhead) in calls.items():
-            seconds = measuring.seconds(functools.partial(run, steps, seed))
-            samples.setdefault(method, []).append(seconds - overhead)
+            if max(samples.setdefault(method, []), default=0) < _LONG_RUN:
+                seconds = measuring.seconds(functools.partial(run, steps, seed))
+                samples[method].append(seconds - overhead)
     jax.clear_caches()
     return {method: round(median(seconds), 5) for method, seconds in samples.items()}
 
