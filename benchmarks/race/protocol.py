@@ -15,7 +15,6 @@ FRESH_SEEDS = (1, 2, 3)
 UNTUNED = Setting(0.0, 0.0, 0.0)
 # A rung r is a budget of 2^(-r/2) times the workload's.
 _TOP_RUNG, _TUNING_RUNG, _LOWEST_RUNG = -2, 2, 14
-MOST_STEPS = 2 ** (-_TOP_RUNG / 2)
 
 
 class Entry(NamedTuple):
@@ -36,6 +35,11 @@ class Entry(NamedTuple):
 
 def _budget(workload: str, rung: int) -> int:
     return round(runs.task(workload).steps * 2 ** (-rung / 2))
+
+
+def largest_budget(workload: str) -> int:
+    """The most steps that a method is given to reach the target."""
+    return _budget(workload, _TOP_RUNG)
 
 
 def _last_rung_reached(reaches: Callable[[int], bool], rung: int) -> int | None:
@@ -75,10 +79,10 @@ def tune(workload: str, method: str) -> tuple[str, search.Tuned]:
     return min(forms, key=lambda form: _objective(workload, form, steps)(tuned.setting)), tuned
 
 
-def final_score(workload: str, method: str, rung: int = 0) -> float:
-    """The median over fresh seeds, by default with the full budget."""
+def final_score(workload: str, method: str) -> float:
+    """The median over fresh seeds, with the full budget."""
     variant, tuned = tune(workload, method)
-    return median(fresh_scores(workload, variant, tuned.setting, _budget(workload, rung)))
+    return median(fresh_scores(workload, variant, tuned.setting, _budget(workload, 0)))
 
 
 @functools.cache

@@ -22,7 +22,7 @@ Times = dict[str, Any]
 def _steps(workload: str, method: str) -> float:
     """A method that never reaches the target counts as needing twice the largest budget."""
     steps = protocol.entry(workload, method).steps
-    return steps if math.isfinite(steps) else 2 * protocol.MOST_STEPS * runs.task(workload).steps
+    return steps if math.isfinite(steps) else 2 * protocol.largest_budget(workload)
 
 
 def _is_behind(workload: str) -> bool:

@@ -12,7 +12,7 @@ from symoptax._core import trees
 # a table of unit normals is, must not speed up all the others.
 _LARGEST_USUAL = 3
 _SAMPLE_SIDE = 256
-_SIGNIFICANT = 8  # Standard deviations. Trained layers of BERT, GPT-2 and ResNet show 20 to 60.
+_SIGNIFICANT = 8  # Standard deviations. The median trained layer of GPT-2 shows 18.
 
 
 @jax.jit  # Traced once per shape.
