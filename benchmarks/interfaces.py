@@ -29,6 +29,7 @@ MODELS = {
 }
 Factory = Callable[[Any], optax.GradientTransformation]
 PEERS: dict[str, Factory] = {
+    "adam": optax.adam,
     "sgd": lambda rate: optax.sgd(rate, 0.9),
     "clipped sgd": lambda rate: optax.chain(optax.clip_by_global_norm(5), optax.sgd(rate, 0.9)),
     "muon": lambda rate: METHODS["muon"].build(Setting(rate, 0.05, 0.0), 10**6),
@@ -64,12 +65,11 @@ def shapes(model: str) -> Any:
     return jax.eval_shape(module.init, jax.random.key(0), jnp.zeros((1, context), int))["params"]
 
 
-def plain(make: Factory, params: Any, grads: Any) -> measuring.Stepper:
+def plain(make: Factory, params: Any, grads: Any, late: bool = True) -> measuring.Stepper:
     """`update` and `apply_updates`."""
-    tx = make(1e-3)
-    return measuring.Stepper(
-        functools.partial(_update, tx), (params, _late(tx.init(params))), grads
-    )
+    state = (tx := make(1e-3)).init(params)
+    carry = params, _late(state) if late else state
+    return measuring.Stepper(functools.partial(_update, tx), carry, grads)
 
 
 def _linen(make: Factory, params: Any, grads: Any) -> measuring.Stepper:
@@ -167,7 +167,9 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     results = json.loads(FILE.read_text()) if FILE.exists() else {}
     for model in MODELS:
-        for interface, peer in ((i, p) for i in INTERFACES for p in PEERS):
+        for interface, peer in (
+            (i, p) for i in INTERFACES for p in dict.fromkeys(NEAREST.values())
+        ):
             key, start = f"{model}, {interface}, {peer}", time.perf_counter()
             if key in results or (model, interface) == ("GPT-2", "vmap"):  # That needs 95 GB.
                 continue

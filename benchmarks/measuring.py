@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from tabulate import tabulate
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -56,6 +55,12 @@ class Stepper:
         self.carry = self.step(*self.carry, *self.fixed)
         return self.carry
 
+    def repeat(self, steps: int) -> Any:
+        """Queues some steps."""
+        for _ in range(steps):
+            self()
+        return self.carry
+
     def compile(self) -> float:
         """Compiles the step, with the carry donated, and returns the seconds that took."""
         start = time.perf_counter()
@@ -73,6 +78,8 @@ def machine() -> str:
 
 def table(rows: Sequence[Mapping[str, Any]]) -> str:
     """A Markdown table."""
+    from tabulate import tabulate  # The accelerator's benchmark must run without it.
+
     return tabulate(rows, "keys", "github", disable_numparse=True, missingval="-")
 
 

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax._core import trees
+from symoptax._core import norms, trees
 from symoptax._core.trees import Tree
 from symoptax._dynamics.momentum import MomentumState, Probe, nothing_unfinished
 
@@ -225,7 +225,7 @@ def estimate_defect(
 
     start = jax.random.normal(key, point.shape, point.dtype)
     start /= jnp.linalg.norm(start)
-    fitted = trees.inner(_omega(start), form(start)) / trees.inner(start, start)
+    fitted = norms.inner(_omega(start), form(start)) / norms.inner(start, start)
     scale = fitted if factor is None else jnp.asarray(factor, point.dtype)
 
     def power_step(_: int, vector: jax.Array) -> jax.Array:

@@ -30,6 +30,9 @@ class Setting(NamedTuple):
         return 1 / (1 + self.friction)
 
 
+UNTUNED = Setting(0.0, 0.0, 0.0)
+
+
 def _schedule(rate: Any, steps: Any, final: float = 0.0) -> optax.Schedule:
     """5% linear warm-up, then a line to `final` times the rate. `steps` may be traced."""
 

@@ -7,12 +7,11 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.race import runs, search
-from benchmarks.race.methods import METHODS, Setting
+from benchmarks.race.methods import METHODS, UNTUNED, Setting
 
 TRIALS = 12
 TUNING_SEED = 0
 FRESH_SEEDS = (1, 2, 3)
-UNTUNED = Setting(0.0, 0.0, 0.0)
 # A rung r is a budget of 2^(-r/2) times the workload's.
 _TOP_RUNG, _TUNING_RUNG, _LOWEST_RUNG = -2, 2, 14
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import tasks, training
+from benchmarks import training
 from benchmarks.race.methods import METHODS, Setting
 
 FILE = Path(__file__).parents[1] / "results" / "race.csv"
@@ -19,6 +19,8 @@ _COLUMNS = ("workload", "method", "steps", "seed", *Setting._fields, "score")
 @functools.cache
 def task(workload: str) -> training.Task:
     """A workload of the zoo, or one of the PSGD paper's, which are named like `moons-6`."""
+    from benchmarks import tasks  # A run on a task that is given needs no data packages.
+
     points, _, layers = workload.partition("-")
     if layers.isdigit():
         return tasks.paper(points, int(layers))

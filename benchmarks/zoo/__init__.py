@@ -24,10 +24,6 @@ DEVELOPMENT: dict[str, Callable[[], Task]] = {
     "ppo": control.ppo,
     "fine-tuning": pretrained.fine_tuning,
     "lora": pretrained.lora,
-}
-
-# Chosen before KSGD's step sizes were designed, and run only once they were finished.
-SET_ASIDE: dict[str, Callable[[], Task]] = {
     "lstm": language.lstm,
     "mixture of experts": language.mixture_of_experts,
     "resnet": vision.resnet,
@@ -36,5 +32,17 @@ SET_ASIDE: dict[str, Callable[[], Task]] = {
     "flow matching": generative.flow_matching,
     "neural ode": science.neural_ode,
     "wave pinn": science.wave,
+}
+
+# Written once KSGD's design was finished. Nothing in it was changed after they were run.
+SET_ASIDE: dict[str, Callable[[], Task]] = {
+    "linear recurrence": language.linear_recurrence,
+    "mixer": vision.mixer,
+    "wide classifier": vision.wide_classifier,
+    "two towers": vision.two_towers,
+    "feature grid": vision.feature_grid,
+    "coupling flow": generative.coupling_flow,
+    "operator net": science.operator_net,
+    "raw table": tables.raw_table,
 }
 WORKLOADS = DEVELOPMENT | SET_ASIDE

@@ -84,3 +84,24 @@ def flow_matching() -> Task:
         return tasks.squared_error(apply, params, (inputs, x - noise))
 
     return _with_noise(init, loss, x, 3, 128, 2000)
+
+
+class _Couplings(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        (kept, moved), log_volume = jnp.split(x, 2, 1), 0
+        for layer in range(4):
+            hidden = nn.gelu(models.MLP((32, 32), nn.gelu)(kept))
+            head = nn.Dense(2, kernel_init=nn.initializers.zeros, name=f"head_{layer}")
+            shift, log_scale = jnp.split(head(hidden), 2, 1)
+            log_scale = 2 * jnp.tanh(log_scale)
+            kept, moved = (moved + shift) * jnp.exp(log_scale), kept
+            log_volume += log_scale
+        return jnp.mean((kept**2 + moved**2) / 2 - log_volume) + jnp.log(2 * jnp.pi)
+
+
+def coupling_flow() -> Task:
+    """Dinh et al.'s RealNVP on two moons, scored by its negative log-likelihood."""
+    x = 2 * datasets.make_moons(50_000, noise=0.1, random_state=0)[0]
+    init, apply = tasks.linen(_Couplings(), x[:1])
+    return tasks.minibatched(init, lambda p, batch: apply(p, *batch), (x,), 5000, 64, 1000)

@@ -126,6 +126,24 @@ def mixture_of_experts() -> Task:
     return characters(*tasks.linen(_Experts(), np.zeros((1, 16), int)), 16, 16, 800)
 
 
+class _LinearRecurrence(nn.Module):
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = nn.Embed(CHARACTERS, 32)(tokens)
+        log_rates = self.param("log_rates", lambda _: jnp.linspace(-2.5, 1, 64))
+        lags = jnp.arange(tokens.shape[1])[:, None] - jnp.arange(tokens.shape[1])
+        memory = (lags >= 0) * jnp.exp(-jnp.exp(log_rates)[:, None, None] * jnp.abs(lags))
+        drive, gate = jnp.split(nn.Dense(128, use_bias=False)(nn.RMSNorm()(x)), 2, -1)
+        states = jnp.einsum("cts,bsc->btc", memory, drive)
+        x += nn.Dense(32, use_bias=False)(nn.RMSNorm()(states) * nn.silu(gate))
+        return nn.Dense(CHARACTERS, name="head")(nn.RMSNorm()(x))
+
+
+def linear_recurrence() -> Task:
+    """A gated state-space layer, whose rates of decay are a raw vector."""
+    return characters(*tasks.linen(_LinearRecurrence(), np.zeros((1, 16), int)), 16, 16, 800)
+
+
 def bag_of_words() -> Task:
     """Logistic regression on word counts: is a line in the second half of the text?"""
     words, labels = data.shakespeare_words()

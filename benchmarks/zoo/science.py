@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,3 +106,29 @@ def neural_ode() -> Task:
     examples = starts.T, paths.y.reshape(2, -1, len(times)).swapaxes(0, 1)
     loss, score = (functools.partial(f, apply) for f in (tasks.squared_error, _relative_error))
     return tasks.minibatched(init, loss, examples, 500, 32, 1000, score)
+
+
+class _OperatorNet(nn.Module):
+    @nn.compact
+    def __call__(self, forcing: jax.Array) -> jax.Array:
+        times = jnp.linspace(-1, 1, forcing.shape[1])[:, None]
+        branch, trunk = (models.MLP((48, 48, 24), jnp.tanh)(x) for x in (forcing, times))
+        return branch @ trunk.T + self.param("offset", nn.initializers.zeros, ())
+
+
+def operator_net() -> Task:
+    """Lu et al.'s DeepONet learns how a pendulum answers a random force."""
+    weights, times = np.random.default_rng(0).normal(size=(10_000, 6)), np.linspace(0, 2, 32)
+
+    def force(t: np.ndarray) -> np.ndarray:
+        return weights @ np.cos(np.multiply.outer(np.arange(6) * np.pi / 2, t))
+
+    def pendulum(t: float, state: np.ndarray) -> np.ndarray:
+        angle, speed = state.reshape(2, -1)
+        return np.r_[speed, force(t) - 4 * np.sin(angle)]
+
+    paths = solve_ivp(pendulum, (0, 2), np.zeros(2 * len(weights)), t_eval=times, rtol=1e-8)
+    examples = force(times), paths.y[: len(weights)]
+    init, apply = tasks.linen(_OperatorNet(), examples[0][:1])
+    loss, score = (functools.partial(f, apply) for f in (tasks.squared_error, _relative_error))
+    return tasks.minibatched(init, loss, examples, 1000, 32, 1500, score)

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from scipy.sparse.csgraph import shortest_path
 from sklearn import datasets
 
@@ -24,6 +25,18 @@ def raw_regression() -> Task:
     init, apply = tasks.linen(models.MLP((64, 64, 1)), x[:1])
     loss = functools.partial(tasks.squared_error, apply)
     return tasks.minibatched(init, loss, (x, y[:, None] + 85), 5000, 64, 1500)
+
+
+def raw_table() -> Task:
+    """The log of a diamond's price, from columns that nobody has scaled."""
+    x, price = data.diamonds()
+    order = np.random.default_rng(0).permutation(len(x))
+    init, apply = tasks.linen(models.MLP((64, 64, 1), nn.silu), x[:1])
+
+    def loss(params: optax.Params, batch: tasks.Batch) -> jax.Array:
+        return optax.huber_loss(apply(params, batch[0])[:, 0], batch[1]).mean()
+
+    return tasks.minibatched(init, loss, (x[order], np.log(price[order])), 5000, 64, 2000)
 
 
 class _Recommender(nn.Module):

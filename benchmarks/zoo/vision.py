@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,18 @@ from sklearn import datasets
 
 from benchmarks import data, models, tasks
 from benchmarks.training import Task
+from benchmarks.zoo.modules import from_equinox
+
+
+def _photograph() -> tuple[np.ndarray, np.ndarray]:
+    """The places and the greys of 40×40 pixels, all within [-1, 1]."""
+    image = datasets.load_sample_image("china.jpg")[50:370, 50:370].mean(-1) / 127.5 - 1
+    points = np.stack(np.meshgrid(*[np.linspace(-1, 1, 40)] * 2), -1).reshape(-1, 2)
+    return points, image.reshape(40, 8, 40, 8).mean((1, 3)).reshape(-1, 1)
 
 
 def siren() -> Task:
     """Sitzmann et al.'s sine network fits a photograph, and is scored on all its pixels."""
-    image = datasets.load_sample_image("china.jpg")[50:370, 50:370].mean(-1) / 127.5 - 1
-    pixels = image.reshape(40, 8, 40, 8).mean((1, 3)).reshape(-1, 1)
-    points = np.stack(np.meshgrid(*[np.linspace(-1, 1, 40)] * 2), -1).reshape(-1, 2)
     frequency, widths = 30, (2, 48, 48, 48, 1)
 
     def init(key: jax.Array) -> optax.Params:
@@ -37,7 +43,7 @@ def siren() -> Task:
         return x @ layers[-1][0] + layers[-1][1]
 
     loss = functools.partial(tasks.squared_error, apply)
-    examples = jax.device_put((points, pixels))
+    examples = jax.device_put(_photograph())
     return Task(examples, examples, init, loss, loss, 1000, functools.partial(tasks.rows, 256))
 
 
@@ -116,3 +122,70 @@ def vision_transformer() -> Task:
     graph, _ = split(jax.random.key(0))
     loss = functools.partial(tasks.cross_entropy, lambda params, x: nnx.merge(graph, params)(x))
     return tasks.minibatched(lambda key: split(key)[1], loss, data.shifted_mnist(), 2000, 16, 700)
+
+
+class _Mixer(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.Dense(32)(x.reshape(-1, 4, 4, 4, 4).swapaxes(2, 3).reshape(-1, 16, 16))
+        x += models.MLP((32, 16), nn.gelu)(nn.LayerNorm()(x).mT).mT
+        x += models.MLP((64, 32), nn.gelu)(nn.LayerNorm()(x))
+        return nn.Dense(10, kernel_init=nn.initializers.zeros, name="head")(
+            nn.LayerNorm()(x).mean(1)
+        )
+
+
+def mixer() -> Task:
+    """One block of Tolstikhin et al.'s MLP-Mixer."""
+    return tasks.classifier(_Mixer(), data.shifted_mnist(), 2000, 16, 800)
+
+
+def wide_classifier() -> Task:
+    """One hidden layer of 640 in Equinox, which is long enough to be cut into tiles."""
+    images, labels = data.shifted_mnist()
+    init, apply = from_equinox(lambda key: eqx.nn.MLP(64, 10, 640, 1, key=key))
+    examples = images.reshape(-1, 8, 2, 8, 2).mean((2, 4)).reshape(-1, 64), labels
+    return tasks.minibatched(
+        init, functools.partial(tasks.cross_entropy, apply), examples, 2000, 64, 400
+    )
+
+
+class _Towers(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        halves = x.reshape(-1, 50, 2, 128)
+        upper, lower = (models.MLP((64, 16), nn.gelu)(halves[:, :, side]) for side in (0, 1))
+        cosines = optax.cosine_similarity(upper[:, :, None], lower[:, None], epsilon=1e-12)
+        logits = jnp.exp(self.param("log_scale", nn.initializers.constant(2.66), ())) * cosines
+        matches = nn.log_softmax(logits, 1) + nn.log_softmax(logits, 2)
+        return -jnp.diagonal(matches, axis1=1, axis2=2).mean() / 2
+
+
+def two_towers() -> Task:
+    """CLIP's loss, with a learnt temperature, pairs the upper and lower halves of digits."""
+    images = data.shifted_mnist()[0]
+    init, apply = tasks.linen(_Towers(), images[:50])
+    return tasks.minibatched(init, lambda p, batch: apply(p, *batch), (images,), 2000, 50, 800)
+
+
+class _Grids(nn.Module):
+    @nn.compact
+    def __call__(self, points: jax.Array) -> jax.Array:
+        features = []
+        for side in (8, 24):
+            grid = self.param(f"embedding_{side}", nn.initializers.uniform(1e-4), (side, side, 2))
+            read = functools.partial(
+                jax.scipy.ndimage.map_coordinates,
+                coordinates=(points.T + 1) * (side - 1) / 2,
+                order=1,
+            )
+            features.append(jax.vmap(read, 2, 1)(grid))
+        return models.MLP((32, 32, 1))(jnp.concatenate(features, 1))
+
+
+def feature_grid() -> Task:
+    """Interpolated grids that start near zero, as in Instant NGP, and an MLP fit the photograph."""
+    examples = jax.device_put(_photograph())
+    init, apply = tasks.linen(_Grids(), examples[0][:1])
+    loss = functools.partial(tasks.squared_error, apply)
+    return Task(examples, examples, init, loss, loss, 1000, functools.partial(tasks.rows, 256))

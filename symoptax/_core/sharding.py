@@ -1,24 +1,112 @@
-"""Lets reshapes and products run on an Explicit mesh."""
+"""Shares work out over a mesh of either kind, with nothing to configure.
 
+With no mesh, or inside the caller's `shard_map`, each of these leaves its arguments as they are.
+"""
+
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
-from symoptax._core import trees
 from symoptax._core.trees import Tree
 
 
-def zero_on_mesh(leaf: jax.Array) -> jax.Array:
-    """A scalar that carries a leaf's mesh to the arrays that it is added to."""
-    return jnp.zeros_like(leaf, trees.real_dtype(leaf)).sum()
+def mesh_of(tree: Tree) -> AbstractMesh:
+    """The mesh that the leaves are on. It is empty if they are on none."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
+    return max(meshes, key=lambda mesh: len(mesh.axis_names), default=AbstractMesh((), ()))
 
 
-def sharded_like(like: Tree, function: Callable[..., Tree], *args: Any) -> Tree:
-    """Leaves a function's inner layouts to the compiler, and shards its result as `like`."""
-    shardings = jax.tree.map(lambda leaf: jax.typeof(leaf).sharding, like)
-    axes = jax.tree.leaves(shardings)[0].mesh.explicit_axes
-    if not axes:
+def specs_of(tree: Tree) -> Tree:
+    """How the leaves are split over Explicit axes."""
+    return jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, tree)
+
+
+def with_auto_axes(function: Callable[..., Tree], specs: Tree, *args: Any) -> Tree:
+    """Calls a function with its Explicit axes made Auto, and splits its result as `specs` say."""
+    mesh = mesh_of(args)
+    if not mesh.explicit_axes:
         return function(*args)
-    return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*args)
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+
+
+def _spreading_axes(mesh: AbstractMesh, names: tuple[str, ...]) -> tuple[str, ...]:
+    """Last first: that is the order in which XLA can take them off an array that has several."""
+    return tuple(name for name in names[::-1] if mesh.shape[name] > 1)
+
+
+def device_count(mesh: AbstractMesh) -> int:
+    """How many devices the compiler may share work between."""
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+
+def _constrained(array: jax.Array, axis: int, names: tuple[str, ...], others: Any) -> jax.Array:
+    spec = P(*(names or None if index == axis else others for index in range(array.ndim)))
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh_of(array), spec))
+
+
+def split_along(array: jax.Array, axis: int | None) -> jax.Array:
+    """Splits one axis, or none, over all the devices."""
+    mesh = mesh_of(array)
+    names = _spreading_axes(mesh, mesh.auto_axes)
+    return _constrained(array, -1 if axis is None else axis, names, None) if names else array
+
+
+def _waypoints(array: jax.Array) -> list[tuple[str, ...]]:
+    mesh = mesh_of(array)
+    names = _spreading_axes(mesh, mesh.auto_axes)
+    return [names[:count] for count in range(1, len(names))]
+
+
+def split_from_any(array: jax.Array, axis: int) -> jax.Array:
+    """`split_along`, one axis of the mesh at a time. In one move XLA may gather the whole array."""
+    for names in _waypoints(array):
+        array = _constrained(array, axis, names, P.UNCONSTRAINED)
+    return split_along(array, axis)
+
+
+def release(array: jax.Array, axis: int) -> jax.Array:
+    """The way back from `split_from_any`."""
+    array = split_along(array, axis)
+    for names in _waypoints(array)[::-1]:
+        array = _constrained(array, axis, names, P.UNCONSTRAINED)
+    return array
+
+
+def even_spec(shape: tuple[int, ...], mesh: AbstractMesh, names: tuple[str, ...]) -> P:
+    """Splits the first axis that divides evenly, since an array that outlives `jit` must."""
+    names = _spreading_axes(mesh, names)
+    devices = math.prod(mesh.shape[name] for name in names)
+    even = [axis for axis, length in enumerate(shape) if length % devices == 0]
+    return P(*[None] * even[0], names) if even and names else P()
+
+
+def split_evenly(tree: Tree, mesh: AbstractMesh) -> Tree:
+    """Gives each leaf its `even_spec`."""
+    if device_count(mesh) == 1:
+        return tree
+    specs = jax.tree.map(lambda leaf: even_spec(leaf.shape, mesh, mesh.auto_axes), tree)
+    return jax.lax.with_sharding_constraint(
+        tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    )
+
+
+def on_each_device(function: Callable[[Tree], Tree], rows: Tree) -> Tree:
+    """Calls a function on each device's share of the first axis, padded to split evenly."""
+    mesh = mesh_of(rows)
+    if device_count(mesh) == 1:
+        return function(rows)
+
+    def padded(leaf: jax.Array) -> jax.Array:
+        return jnp.pad(leaf, [(0, -len(leaf) % device_count(mesh))] + [(0, 0)] * (leaf.ndim - 1))
+
+    spec, names = P(_spreading_axes(mesh, mesh.auto_axes)), set(mesh.auto_axes)
+    mapped = jax.shard_map(
+        function, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=names, check_vma=False
+    )
+    return mapped(jax.tree.map(padded, rows))

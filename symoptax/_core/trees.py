@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from symoptax._core.arguments import AxisName, Scalar
+from symoptax._core.arguments import Scalar
 
 Tree = Any
 Node = TypeVar("Node")
@@ -122,29 +122,12 @@ def add_scaled(base: Tree, factor: Scalar, tree: Tree) -> Tree:
     return jax.tree.map(jnp.add, base, scale(factor, tree))
 
 
-@jax.jit  # Traced once per shape, which shortens compilation for trees of many leaves.
-def _dot(x: jax.Array, y: jax.Array) -> jax.Array:
-    x, y = cast(x, wide_dtype(x)), cast(y, wide_dtype(x))
-    # Not `jnp.vdot`, which flattens, and so fails on an Explicit mesh.
-    return jnp.sum((x.conj() * y).real if jnp.iscomplexobj(x) else x * y)
+def after(earlier: jax.Array, tree: Tree) -> Tree:
+    """The tree, made to wait for a finite scalar, so that XLA need not hold two things at once.
 
-
-def _sum_over_shards(value: jax.Array, axis_name: AxisName) -> jax.Array:
-    def varying(x: jax.Array) -> frozenset[str]:
-        return jax.typeof(x).mat.varying
-
-    names = (axis_name,) if isinstance(axis_name, str) else axis_name or ()
-    # A replicated leaf counts once, where JAX tracks replication: `axis_index` then varies.
-    split = [n for n in names if n in varying(value) or n not in varying(jax.lax.axis_index(n))]
-    return jax.lax.psum(value, tuple(split)) if split else value
-
-
-@functools.partial(jax.jit, static_argnames="axis_name")
-def inner(x: Tree, y: Tree, axis_name: AxisName = None) -> jax.Array:
-    """The real inner product, accumulated in at least float32."""
-    dtype = real_dtype(x)
-    dots = jax.tree.leaves(jax.tree.map(_dot, x, y))
-    return sum((cast(_sum_over_shards(d, axis_name), dtype) for d in dots), jnp.zeros((), dtype))
+    A CPU's scheduler ignores `optimization_barrier`.
+    """
+    return scale(1 + 0 * jax.lax.stop_gradient(earlier), tree)
 
 
 @jax.custom_batching.custom_vmap
@@ -156,24 +139,6 @@ def in_any_lane(flag: jax.Array) -> jax.Array:
 @in_any_lane.def_vmap
 def _in_any_lane(size: int, batched: Any, flags: jax.Array) -> tuple[jax.Array, bool]:
     return in_any_lane(flags.any()), False
-
-
-def scaled_squared_norm(tree: Tree, axis_name: AxisName = None) -> tuple[jax.Array, jax.Array]:
-    """Returns s and ‖s·tree‖², where s is 1 unless the plain sum of squares overflows."""
-    # The barriers stop XLA from sharing, and so storing, a widened copy or a broadcast of a leaf.
-    apart = jax.tree.map(lambda x: jax.lax.optimization_barrier(x) if x.itemsize < 4 else x, tree)
-    plain = inner(apart, apart, axis_name)
-    # A fixed power of two fits any finite input, and needs no pass to find the largest entry.
-    narrowest = min((jnp.finfo(wide_dtype(x)).maxexp for x in jax.tree.leaves(tree)), default=128)
-    small = 2.0 ** (-narrowest * 5 // 8)
-
-    def rescaled() -> jax.Array:
-        scaled = jax.tree.map(lambda x: scale(*jax.lax.optimization_barrier((small, x))), tree)
-        return inner(scaled, scaled, axis_name)
-
-    overflowed = jnp.isinf(plain)
-    squared = jax.lax.cond(in_any_lane(overflowed), rescaled, lambda: plain)
-    return jnp.where(overflowed, small, jnp.ones_like(plain)), jnp.where(overflowed, squared, plain)
 
 
 def value_and_descent_gradient(

@@ -17,14 +17,16 @@ from symoptax._core.trees import Tree
 class Particle(NamedTuple):
     """A particle during one step, in which the gradient is fixed.
 
-    `velocity` maps the momentum and the mass to ∇K, and to the mass that it used.
+    `velocity` maps the particle to ∇K, and to the mass that it used. While it looks ahead, `kept`
+    is the momentum that it will go on with.
     """
 
     momentum: Tree
     grads: Tree
     mass: Any
-    velocity: Callable[[Tree, Any], tuple[Tree, Any]]
+    velocity: Callable[["Particle"], tuple[Tree, Any]]
     displacement: Tree = None
+    kept: Tree = None
 
     def damp(self, decay: Scalar) -> "Particle":
         """Friction. It scales the symplectic form by `decay`."""
@@ -36,7 +38,7 @@ class Particle(NamedTuple):
 
     def drift(self, size: Scalar | None = None) -> "Particle":
         """The flow of the kinetic energy, for unit time by default. It preserves the form."""
-        move, mass = self.velocity(self.momentum, self.mass)
+        move, mass = self.velocity(self)
         if size is not None:
             move = trees.scale(size, move)
         return self._replace(displacement=move, mass=mass)
@@ -53,7 +55,7 @@ def euler(particle: Particle, size: Scalar, decay: Scalar) -> Particle:
 def look_ahead(particle: Particle, size: Scalar, decay: Scalar, share: Scalar) -> Particle:
     """Drifts with the momentum that the same gradient would give a share of a step later."""
     kicked = particle.damp(decay).kick(size)
-    ahead = euler(kicked, share * size, 1 - share * (1 - decay))
+    ahead = euler(kicked._replace(kept=kicked.momentum), share * size, 1 - share * (1 - decay))
     return ahead._replace(momentum=kicked.momentum)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax._core import arguments, trees
+from symoptax._core import arguments, norms, trees
 from symoptax._core.arguments import AxisName
 from symoptax._core.guard import check_gradients, guarded
 from symoptax._core.trees import Tree
@@ -80,10 +80,19 @@ def integrator(
         mass, unfinished = state.mass, state.unfinished
         whole = functools.partial(trees.pad, whole=state.momentum)
 
-        def velocity(momentum: Tree, mass: Any) -> tuple[Tree, Any]:
-            if not isinstance(given, Probe):
-                mass = kinetic.adapt(mass, whole(grads), whole(momentum), state.count)
-            return trees.restrict(kinetic.velocity(whole(momentum), mass), grads), mass
+        def velocity(particle: flows.Particle) -> tuple[Tree, Any]:
+            momentum, mass = whole(particle.momentum), particle.mass
+            if isinstance(given, Probe):
+                found = kinetic.velocity(momentum, mass)
+            elif kinetic.adapted_velocity:
+                kept = momentum if particle.kept is None else whole(particle.kept)
+                found, mass = kinetic.adapted_velocity(
+                    momentum, mass, whole(grads), kept, state.count
+                )
+            else:
+                mass = kinetic.adapt(mass, whole(grads), momentum, state.count)
+                found = kinetic.velocity(momentum, mass)
+            return trees.restrict(found, grads), mass
 
         start = flows.Particle(trees.restrict(state.momentum, grads), grads, mass, velocity)
         if closing and unfinished is not None:
@@ -91,7 +100,7 @@ def integrator(
             unfinished = jnp.array([size, beta], unfinished.dtype)
         particle = start
         if restart:
-            uphill = trees.inner(grads, velocity(start.momentum, mass)[0], axis_name) < 0
+            uphill = norms.inner(grads, velocity(start)[0], axis_name) < 0
             # The barrier keeps XLA from compiling the whole sum into the kernel of every leaf.
             particle = start.damp(jax.lax.optimization_barrier(jnp.where(uphill, 0.0, 1.0)))
         particle = word(particle, size, beta)

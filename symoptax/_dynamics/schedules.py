@@ -53,11 +53,11 @@ def cool_down(
 ) -> optax.Schedule:
     """Takes a rate to zero over the last `length` steps.
 
-    It falls linearly, and as a square once less than about `tail` of those steps are left.
+    It falls linearly, and as a cube once less than about `tail` of those steps are left.
     """
 
     def schedule(count: jax.typing.ArrayLike) -> jax.Array:
         left = jnp.clip((total_steps + 1 - step_number(count)) / length, 0, 1)
-        return rate(count) * (left**2 * (1 + tail) / (left + tail) if tail else left)
+        return rate(count) * left * ((left * (1 + tail) / (left + tail)) ** 2 if tail else 1)
 
     return schedule

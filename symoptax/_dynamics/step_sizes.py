@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from symoptax._core import arguments, trees
+from symoptax._core import arguments, norms, sharding, trees
 from symoptax._core.arguments import Scalar
 from symoptax._core.guard import guarded
-from symoptax._core.sharding import sharded_like, zero_on_mesh
 from symoptax._core.trees import Tree
 from symoptax._dynamics.schedules import step_number
 from symoptax._dynamics.weight_scales import weight_scales
@@ -79,7 +78,9 @@ def _measured(state: StepSizeState, params: Tree) -> StepSizeState:
 
     def measure() -> tuple[jax.Array, jax.Array]:
         leaves = jax.lax.stop_gradient(jax.tree.leaves(params))
-        new = trees.overlay(sharded_like(old, weight_scales, leaves), old)
+        new = trees.overlay(
+            sharding.with_auto_axes(weight_scales, sharding.specs_of(old), leaves), old
+        )
         return optax.tree.where(first, new, old)
 
     scales, trained = jax.lax.cond(trees.in_any_lane(first), measure, lambda: old)
@@ -93,7 +94,7 @@ def _step(
     """Scales the directions by `state.sizes`, and moves the boosts."""
     structure, headings = jax.tree.structure(state.heading), jax.tree.leaves(state.heading)
     gradients = jax.tree.leaves(trees.pad(grads, state.heading))
-    agreement = jnp.stack(list(map(trees.inner, gradients, headings))).astype(state.sizes.dtype)
+    agreement = norms.leafwise_inner(gradients, headings).astype(state.sizes.dtype)
     agreement = jnp.zeros_like(agreement).at[leaders].add(agreement)
     rate = jnp.maximum(1 / step_number(state.age), _AGREEMENT_RATE).astype(agreement.dtype)
     usual = state.usual_agreement + rate * (jnp.abs(agreement) - state.usual_agreement)
@@ -103,7 +104,7 @@ def _step(
     # There is a floor because agreement is short-sighted: it asks for steps that are too small.
     floor = jnp.log(jnp.minimum((step_number(state.age) + 1) / _WARM_UP, 1)).astype(rise.dtype)
 
-    moving = trees.restrict(state.heading, directions)
+    moving = trees.after(rise.sum(), trees.restrict(state.heading, directions))
     turned = trees.add_scaled(trees.scale(1 - _HEADING_RATE, moving), _HEADING_RATE, directions)
     sizes = trees.restrict(jax.tree.unflatten(structure, state.sizes), directions)
     return jax.tree.map(trees.scale, sizes, directions), state._replace(
@@ -125,7 +126,7 @@ def absorb_jump(state: StepSizeState, old_rate: jax.Array, rate: Scalar) -> Step
 def sized(
     inner: optax.GradientTransformation,
     overrides_of: Callable[[Tree], Overrides],
-    heading_dtype: jax.typing.DTypeLike | None,
+    heading_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`with_step_sizes`, with overrides."""
     inner = optax.with_extra_args_support(inner)
@@ -134,7 +135,6 @@ def sized(
     def init(params: optax.Params) -> StepSizeState:
         leaves = trees.by_name(params)
         zeros = jnp.zeros(len(leaves), trees.real_dtype(params))
-        zeros += zero_on_mesh(jax.tree.leaves(params)[0]) if leaves else 0
         state = StepSizeState(
             age=jnp.zeros((), jnp.int32),
             scales=zeros,
@@ -150,6 +150,10 @@ def sized(
             sizes = _overridden(_floor_sizes(state), list(leaves), overrides_of(params))
             state = state._replace(sizes=sizes)
         heading = trees.zeros_to_store(params, stored_dtype)
+        if stored_dtype is None:  # It serves only to tell agreement from disagreement.
+            heading = jax.tree.map(
+                lambda x: x.astype(jnp.bfloat16) if x.dtype == np.float32 else x, heading
+            )
         return state._replace(heading=heading, inner=inner.init(params))
 
     def update(
@@ -182,7 +186,7 @@ def with_step_sizes(
     Args:
         inner: Gives directions that have the gradient's sign and a root mean square of about 1.
         heading_dtype: The dtype in which the mean of the recent directions is stored. By default,
-            at least float32.
+            bfloat16, unless the parameters are float64 or complex.
 
     Examples:
         >>> import jax.numpy as jnp, optax, symoptax

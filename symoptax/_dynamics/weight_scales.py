@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from symoptax._core import trees
+from symoptax._core import norms, trees
 
 # The usual initialisation of N weights has a size of about N^(-1/4). A leaf that is far larger, as
 # a table of unit normals is, must not speed up all the others.
@@ -15,30 +15,43 @@ _SAMPLE_SIDE = 256
 _SIGNIFICANT = 8  # Standard deviations. The median trained layer of GPT-2 shows 18.
 
 
-@jax.jit  # Traced once per shape.
-def _root_mean_square(leaf: jax.Array) -> jax.Array:
-    return jnp.sqrt(trees.inner(leaf, leaf) / max(leaf.size, 1))
-
-
 def _sample_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     """The squarest matrix that the leaf can be read as."""
     rows = [math.prod(shape[:split]) for split in range(len(shape) + 1)]
     return min(((n, math.prod(shape) // max(n, 1)) for n in rows), key=sum)
 
 
-@jax.jit
-def _shows_training(leaf: jax.Array) -> jax.Array:
-    """Whether the signs of a leaf's rows are correlated, as those of random weights are not.
+def _shows_training(signs: jax.Array) -> jax.Array:
+    """Whether the signs of a sample's rows are correlated, as those of random weights are not.
 
     Signs are blind to the different scales that parts of a fused or stacked leaf may start with.
     """
-    sample = leaf.real.reshape(_sample_shape(leaf.shape))[:_SAMPLE_SIDE, :_SAMPLE_SIDE]
-    signs = jnp.sign(sample).astype(jnp.float32)
-    signs -= signs.sum() / max(signs.size, 1)
+    signs = signs.astype(jnp.float32)
+    signs -= jnp.abs(signs) * signs.sum() / jnp.maximum(jnp.abs(signs).sum(), 1)
     pairs = 1 - jnp.eye(len(signs), dtype=signs.dtype)
     by_chance = pairs * trees.matmul(signs**2, signs.T**2)
     excess = jnp.sum(pairs * trees.matmul(signs, signs.T) ** 2 - by_chance)
     return excess > _SIGNIFICANT * 2 * jnp.linalg.norm(by_chance)
+
+
+def _are_trained(leaves: list[jax.Array]) -> jax.Array:
+    """Vectors, and some matrices, do not show their training, so the majority decides too."""
+    shapes = np.array([_sample_shape(leaf.shape) for leaf in leaves])
+    votes = (shapes.min(1).clip(1, _SAMPLE_SIDE) - 1).astype(np.int32)
+    trained = jnp.zeros(len(leaves), bool)
+    if not len(voters := np.flatnonzero(votes)):
+        return trained
+    strides = -(-shapes // _SAMPLE_SIDE)  # An even sample takes a like share from each device.
+    largest = (-(-shapes[voters] // strides[voters])).max(0)
+
+    def signs(index: int) -> jax.Array:  # Padded to one shape, so that the test compiles once.
+        matrix = leaves[index].real.reshape(shapes[index])
+        sample = jax.lax.slice(matrix, (0, 0), matrix.shape, strides[index])
+        return jnp.pad(jnp.sign(sample).astype(jnp.int8), [(0, n) for n in largest - sample.shape])
+
+    found = jax.lax.map(_shows_training, jnp.stack([signs(index) for index in voters.tolist()]))
+    majority = 2 * jnp.sum(jnp.where(found, votes[voters], 0)) > votes.sum()
+    return trained.at[voters].set(found) | majority
 
 
 @jax.jit
@@ -48,17 +61,10 @@ def weight_scales(leaves: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     `own` is the leaf's root mean square, and `pooled` their geometric mean over all the weights.
     So a leaf that starts at or near zero moves like the rest.
     """
-    own = jnp.stack([_root_mean_square(leaf) for leaf in leaves]).astype(trees.real_dtype(leaves))
-    entries = np.array([leaf.size for leaf in leaves], own.dtype)
+    entries = np.array([leaf.size for leaf in leaves], trees.real_dtype(leaves))
+    own = jnp.sqrt(norms.leafwise_inner(leaves, leaves) / np.maximum(entries, 1))
     usual = _LARGEST_USUAL * np.maximum(entries, 1) ** -0.25
     counted = jnp.where((own > 0) | ~own.any(), entries, 0)
     logs = jnp.log(jnp.minimum(jnp.where(own > 0, own, 1), usual))
     pooled = jnp.exp(jnp.sum(counted * logs) / jnp.maximum(counted.sum(), 1))
-
-    # Vectors, and some matrices, of a trained model do not show it, so the majority decides too.
-    votes = np.array([min(_SAMPLE_SIDE, *_sample_shape(x.shape)) - 1 for x in leaves]).clip(0)
-    trained = jnp.stack(
-        [_shows_training(x) if vote else False for x, vote in zip(leaves, votes, strict=True)]
-    )
-    trained |= 2 * jnp.sum(jnp.where(trained, votes, 0)) > votes.sum()
-    return jnp.sqrt(pooled * jnp.maximum(own, pooled)), trained
+    return jnp.sqrt(pooled * jnp.maximum(own, pooled)), _are_trained(leaves)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax._core import arguments, trees
+from symoptax._core import arguments, norms, trees
 from symoptax._core.arguments import AxisName, Scalar
 from symoptax._core.guard import guarded
 from symoptax._core.statistics import inverse_root, running_mean
@@ -22,7 +22,7 @@ _FIRST_STEPS, _TRUST = 12, 10.0
 
 @functools.partial(jax.jit, static_argnames="axis_name")
 def clipped(grads: optax.Updates, max_norm: Scalar, axis_name: AxisName) -> optax.Updates:
-    scale, squared = trees.scaled_squared_norm(grads, axis_name)
+    scale, squared = norms.scaled_squared_norm(grads, axis_name)
     active = squared > jnp.square(max_norm * scale)
     # Selecting before the root and the quotient keeps derivatives finite at 0 and at infinity.
     shrink = jnp.where(active, max_norm, 1) * jax.lax.rsqrt(jnp.where(active, squared, 1))
@@ -69,7 +69,7 @@ class NormalizeState(NamedTuple):
 
 @jax.jit
 def _normalize(grads: optax.Updates, state: NormalizeState) -> tuple[optax.Updates, NormalizeState]:
-    scale, squared = trees.scaled_squared_norm(grads)
+    scale, squared = norms.scaled_squared_norm(grads)
     norm = (squared * inverse_root(squared) / scale).astype(state.norm.dtype)
     # A few gradients are little evidence: the first may have been the spike.
     credible = norm * _TRUST ** jnp.minimum(state.count, _FIRST_STEPS).astype(norm.dtype)

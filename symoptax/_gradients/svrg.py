@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax._core import arguments, trees
+from symoptax._core import arguments, norms, trees
 from symoptax._core.arguments import Scalar
 from symoptax._core.guard import check_gradients, guarded, tidy_gradients
 from symoptax._core.trees import Tree
@@ -152,7 +152,7 @@ def svrg(
         )
 
         def corrected(value: jax.typing.ArrayLike, point: Tree) -> jax.Array:
-            shift = trees.inner(correction, optax.tree.sub(trees.restrict(point, grads), snapshot))
+            shift = norms.inner(correction, optax.tree.sub(trees.restrict(point, grads), snapshot))
             return shift + jnp.asarray(value, shift.dtype)
 
         @functools.wraps(value_fn)  # Line searches read its signature.

@@ -2,22 +2,35 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from symoptax._core import arguments, trees
-from symoptax._core.sharding import sharded_like, zero_on_mesh
+from symoptax._core import arguments, sharding, trees
 from symoptax._core.trees import Tree
 from symoptax._dynamics.kinetic import Kinetic
-from symoptax._kronecker.fitting import fit_if_due
+from symoptax._kronecker import fitting, stacked_masses
+from symoptax._kronecker.groups import Leaves
 from symoptax._kronecker.masses import DiagonalMass, KroneckerMass
 from symoptax._kronecker.routing import Route, Routing, routes
-from symoptax._kronecker.stacks import Leaves, Stack, stacks, state_key
+from symoptax._kronecker.stacks import Stack, stacks, state_key
 
 Masses = dict[str, Any]
+Layout = tuple[Stack, ...]
+
+
+@functools.partial(jax.jit, static_argnums=0, keep_unused=True)  # The parameters bring the mesh.
+def _new_stacked_masses(layout: Layout, params: Leaves) -> Masses:
+    def create(params: Leaves) -> Masses:
+        return {stack.key: stacked_masses.create(stack, params) for stack in layout}
+
+    def create_split(params: Leaves) -> Masses:
+        return sharding.split_evenly(create(params), sharding.mesh_of(params))
+
+    mesh, shapes = sharding.mesh_of(params), jax.eval_shape(create, params)
+    specs = jax.tree.map(lambda x: sharding.even_spec(x.shape, mesh, mesh.explicit_axes), shapes)
+    return sharding.with_auto_axes(create_split, specs, params)
 
 
 def _new_masses(params: Leaves, chosen: dict[str, Route]) -> Masses:
@@ -26,15 +39,11 @@ def _new_masses(params: Leaves, chosen: dict[str, Route]) -> Masses:
         for name, route in chosen.items()
         if not route.rows
     }
-    for stack in stacks(params, chosen):
-        kernels = [params[member.kernel] for member in stack.members]
-        mass = KroneckerMass.create(stack, np.result_type(*map(trees.wide_dtype, kernels)))
-        origin = zero_on_mesh(kernels[0])
-        masses[stack.key] = jax.tree.map(lambda x, o=origin: x + o.astype(x.dtype), mass)
-    return masses
+    layout = stacks(params, chosen)
+    return masses | (_new_stacked_masses(layout, params) if layout else {})
 
 
-def _checked_layout(leaves: Leaves, chosen: dict[str, Route], masses: Masses) -> tuple[Stack, ...]:
+def _checked_layout(leaves: Leaves, chosen: dict[str, Route], masses: Masses) -> Layout:
     """The stacks, which must be those that the masses were made for."""
 
     def form(mass: DiagonalMass | KroneckerMass) -> tuple | None:
@@ -45,8 +54,8 @@ def _checked_layout(leaves: Leaves, chosen: dict[str, Route], masses: Masses) ->
     layout = stacks(leaves, chosen)
     wanted: Masses = {state_key(name): None for name, route in chosen.items() if not route.rows}
     for stack in layout:
-        sides = [n if dense else None for n, dense in zip(stack.sides, stack.dense, strict=True)]
-        wanted[stack.key] = {state_key(m.kernel) for m in stack.members}, stack.layers, sides
+        sizes = [side and side**2 for side in stack.factor_sides]
+        wanted[stack.key] = set(stack.labels), stack.tiles.slots, sizes
     if wanted != {key: form(mass) for key, mass in masses.items()}:
         raise ValueError(
             "This state was made with another `routing`. Pass that one, or call `init` again."
@@ -54,57 +63,67 @@ def _checked_layout(leaves: Leaves, chosen: dict[str, Route], masses: Masses) ->
     return layout
 
 
+class _Observation(NamedTuple):
+    """What the masses learn from in one step."""
+
+    grads: Leaves
+    momentum: Leaves
+    step: jax.Array
+    fit_every: Any
+
+
+def _tracked(masses: Masses, seen: _Observation) -> Masses:
+    """The diagonal masses follow every gradient."""
+    return masses | {
+        state_key(name): masses[state_key(name)].track(grad, seen.step)
+        for name, grad in seen.grads.items()
+        if isinstance(masses.get(state_key(name)), DiagonalMass)
+    }
+
+
+def _fitted_if_due(layout: Layout, masses: Masses, seen: _Observation) -> tuple[Masses, jax.Array]:
+    """The masses, and a scalar that is ready only when any fit is done."""
+    longest_side = max(side or 1 for stack in layout for side in stack.factor_sides)
+    gap = fitting.usual_gap(longest_side, seen.step) if seen.fit_every is None else seen.fit_every
+    due, old = fitting.is_due(seen.step, gap), {stack.key: masses[stack.key] for stack in layout}
+
+    def fit() -> tuple[Masses, float]:
+        samples = jax.tree.map(fitting.surprise, seen.grads, seen.momentum)
+        rate = due * fitting.rate(seen.step, gap)
+        return {s.key: stacked_masses.fit(s, old[s.key], samples, rate) for s in layout}, 1.0
+
+    fitted, done = jax.lax.cond(trees.in_any_lane(due), fit, lambda: (old, 0.0))
+    return masses | fitted, done
+
+
 @functools.partial(jax.jit, static_argnums=0)
-def _adapt(
-    layout: tuple[Stack, ...],
-    masses: Masses,
-    grads: Leaves,
-    momentum: Leaves,
-    count: jax.Array,
-    fit_every: Any,
-) -> Masses:
-    def adapt(masses: Masses, grads: Leaves, momentum: Leaves, count: Any, gap: Any) -> Masses:
-        fitted = fit_if_due(
-            [masses[stack.key] for stack in layout],
-            [stack.gather(grads) for stack in layout],
-            [stack.gather(momentum) for stack in layout],
-            count,
-            gap,
-        )
-        return {stack.key: mass for stack, mass in zip(layout, fitted, strict=True)} | {
-            state_key(name): masses[state_key(name)].track(trees.widen(grad), count)
-            for name, grad in grads.items()
-            if isinstance(masses.get(state_key(name)), DiagonalMass)
-        }
+def _move(
+    layout: Layout, masses: Masses, momentum: Leaves, speeds: Leaves, seen: _Observation | None
+) -> tuple[jax.Array, Leaves, Masses]:
+    """The energy, the velocity and the masses, which first learn from anything `seen`."""
 
-    return sharded_like(masses, adapt, masses, grads, momentum, count, fit_every)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _energy_and_velocity(
-    layout: tuple[Stack, ...], masses: Masses, momentum: Leaves, speeds: Leaves
-) -> tuple[jax.Array, Leaves]:
-    def evaluate(masses: Masses, momentum: Leaves, speeds: Leaves) -> tuple[jax.Array, Leaves]:
+    def move(masses: Masses, momentum: Leaves, speeds: Leaves, seen: _Observation | None) -> tuple:
+        if seen:
+            masses = _tracked(masses, seen)
+        if seen and layout:
+            masses, done = _fitted_if_due(layout, masses, seen)
+            momentum = trees.after(done, momentum)
         total: Any = 0
         velocities: Leaves = {}
         for stack in layout:
-            energies, velocity = jax.vmap(KroneckerMass.energy_and_velocity)(
-                masses[stack.key], stack.gather(momentum)
+            energy, found, mass = stacked_masses.move(
+                stack, masses[stack.key], momentum, speeds, adapt=bool(seen)
             )
-            if any(member.kernel in speeds for member in stack.members):
-                each = [jnp.full(m.shape[0], speeds.get(m.kernel, 1)) for m in stack.members]
-                speed = jnp.concatenate(each).astype(energies.dtype)
-                energies, velocity = speed * energies, speed[:, None, None] * velocity
-            total += energies.sum()
-            velocities |= stack.scatter(velocity, momentum)
+            total, velocities = total + energy, velocities | found
+            masses = masses | {stack.key: sharding.split_evenly(mass, sharding.mesh_of(momentum))}
         for name in sorted(momentum.keys() - velocities.keys()):
             both = masses[state_key(name)].energy_and_velocity(momentum[name])
             energy, velocities[name] = trees.scale(speeds[name], both) if name in speeds else both
             total += energy
-        return total, velocities
+        return total, velocities, masses
 
-    scalar = jax.tree.leaves(masses)[-1].sum()
-    return sharded_like((scalar, momentum), evaluate, masses, trees.widen(momentum), speeds)
+    specs = sharding.specs_of((0.0, momentum, masses))
+    return sharding.with_auto_axes(move, specs, masses, trees.widen(momentum), speeds, seen)
 
 
 def routed_energy(
@@ -119,23 +138,28 @@ def routed_energy(
             return jnp.zeros(())
         return _new_masses(trees.by_name(params), routes_of(params))
 
-    def adapt(masses: Masses, grads: Tree, momentum: Tree, count: jax.Array) -> Masses:
-        if not (leaves := trees.by_name(grads)):
-            return masses
-        layout = _checked_layout(leaves, routes_of(grads), masses)
-        return _adapt(layout, masses, leaves, trees.by_name(momentum), count, gap)
-
-    def evaluate(momentum: Tree, masses: Masses) -> tuple[jax.Array, Tree]:
+    def move(momentum: Tree, masses: Masses, seen: _Observation | None = None) -> tuple:
         if not (leaves := trees.by_name(momentum)):
-            return jnp.zeros(()), momentum
+            return jnp.zeros(()), momentum, masses
         chosen = routes_of(momentum)
         speeds = {name: route.speed for name, route in chosen.items() if route.speed is not None}
         layout = _checked_layout(leaves, chosen, masses)
-        energy, velocities = _energy_and_velocity(layout, masses, leaves, speeds)
-        return energy, jax.tree.unflatten(jax.tree.structure(momentum), map(velocities.get, leaves))
+        energy, velocities, masses = _move(layout, masses, leaves, speeds, seen)
+        structure = jax.tree.structure(momentum)
+        return energy, jax.tree.unflatten(structure, map(velocities.get, leaves)), masses
+
+    def step(momentum: Tree, masses: Masses, grads: Tree, kept: Tree, count: jax.Array) -> tuple:
+        seen = _Observation(trees.by_name(trees.widen(grads)), trees.by_name(kept), count, gap)
+        return move(momentum, masses, seen)[1:]
 
     return Kinetic(
-        lambda *point: evaluate(*point)[0], lambda *point: evaluate(*point)[1], init, adapt
+        value=lambda momentum, masses: move(momentum, masses)[0],
+        velocity=lambda momentum, masses: move(momentum, masses)[1],
+        init=init,
+        adapt=lambda masses, grads, momentum, count: step(momentum, masses, grads, momentum, count)[
+            1
+        ],
+        adapted_velocity=step,
     )
 
 

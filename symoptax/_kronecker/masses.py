@@ -5,18 +5,17 @@ columns, are uncorrelated and of equal size. That is the whitening criterion of 
 preconditioned SGD, and has the fixed point of KL-Shampoo. It takes only matrix products.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from symoptax._core import trees
+from symoptax._core import norms, trees
 from symoptax._core.statistics import inverse_root, running_mean
 from symoptax._dynamics.schedules import fading_rate, step_number
-from symoptax._kronecker.stacks import Stack, state_key
 
-_FORESEEN = 0.9  # How much of the momentum is taken from a gradient before a fit.
 _LARGEST_FACTOR = 300.0  # Relative to its size along the gradient.
 _LAG = 0.2
 _RESTING_MOMENTUM = 0.02  # Relative to a gradient.
@@ -26,8 +25,8 @@ _RESTING_MOMENTUM = 0.02  # Relative to a gradient.
 _APPLY, _FIT = "high", "highest"
 
 
-def _mean_product(x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.mean(jnp.real(jnp.conj(x) * y))
+def _product(x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.real(jnp.conj(x) * y)
 
 
 class DiagonalMass(NamedTuple):
@@ -36,19 +35,20 @@ class DiagonalMass(NamedTuple):
     variance: jax.Array
 
     def track(self, grad: jax.Array, count: jax.Array) -> "DiagonalMass":
-        squares = jnp.real(jnp.conj(grad) * grad)
+        squares = _product(grad, grad)
         # Zeros count, as in Adam, so that a rare feature takes a longer step when it comes.
         rate = jnp.maximum(1 / step_number(count), fading_rate(count)).astype(squares.dtype)
         return DiagonalMass(self.variance + rate * (squares - self.variance))
 
     def energy_and_velocity(self, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
         velocity = inverse_root(self.variance) * momentum
-        return trees.inner(momentum, velocity) / 2, velocity
+        return norms.inner(momentum, velocity) / 2, velocity
 
 
 def _apply(factor: jax.Array | None, matrix: jax.Array, axis: int, precision: str) -> jax.Array:
     if factor is None:
         return matrix
+    factor = factor.reshape(matrix.shape[axis], -1)
     return jnp.matmul(*((factor, matrix) if axis == 0 else (matrix, factor)), precision=precision)
 
 
@@ -64,35 +64,44 @@ def _largest_squared_singular_value(matrix: jax.Array) -> jax.Array:
 
 
 def _whiten_further(
-    factor: jax.Array, white: jax.Array, rate: jax.Array, peak: jax.Array
+    factor: jax.Array, white: jax.Array, columns: jax.Array, rate: jax.Array, peak: jax.Array
 ) -> jax.Array:
-    """Moves a factor so that the rows of `white` come closer to a covariance of I."""
-    rows, columns = white.shape
+    """A ← TAT, with T = I - (rate/4)(WWᵀ/columns - I), brings W's rows closer to white."""
+    factor = factor.reshape(len(white), -1)
+    sizes = jnp.diag(factor).real
     rate = jnp.minimum(rate, columns / peak) / 4
     # Counting a large factor as variance stops its growth along directions with no gradient.
-    diagonal = 1 + rate * (1 - jnp.minimum(jnp.diag(factor).real / _LARGEST_FACTOR, 2))
+    diagonal = 1 + rate * (1 - jnp.minimum(sizes / _LARGEST_FACTOR, 2))
 
     def shrink(matrix: jax.Array) -> jax.Array:
         product = jnp.linalg.multi_dot([white, white.T.conj(), matrix], precision=_FIT)
         return diagonal[:, None] * matrix - rate / columns * product
 
     factor = shrink(shrink(factor).T.conj())
-    ridge = 8 * jnp.finfo(factor.dtype).eps * jnp.diag(factor).real.max()
-    return (factor + factor.T.conj()) / 2 + ridge * jnp.eye(rows, dtype=factor.dtype)
+    ridge = 8 * jnp.finfo(factor.dtype).eps * sizes.max()
+    return ((factor + factor.T.conj()) / 2).ravel() + ridge * _identity_like(sizes != 0)
+
+
+def _identity_like(used: jax.Array) -> jax.Array:
+    """The flat identity, but for the padding, on which a factor is zero for good."""
+    return (jnp.eye(len(used), dtype=bool) & used).ravel()
 
 
 class KroneckerMass(NamedTuple):
-    """A matrix's mass. With q = mean(p·ApB), its energy is proportional to √(q + 0.02²·rest).
+    """A tile's mass. With q = mean(p·ApB), its energy is proportional to √(q + 0.02²·rest).
 
     So the step has a steady size, as in relativity, until the momentum is far below a gradient.
     Along an axis with no factor, each slice has a q, and so a speed limit, of its own.
 
+    Every method takes the tile's `extent`: on each side, the number of its first slices that are
+    not padding, and whether the last one holds a bias. Padding changes no result.
+
     Attributes:
-        left: A, or None.
+        left: A, or None. It is stored flat, which more meshes can split evenly.
         right: B, or None.
         spread: The typical mean((ApB)²/q) of the momentum, which sizes the step.
-        rest: The typical q of a gradient, or 0 before the first fit.
-        members: The names of the leaves in a stack of masses, so that no other can load it.
+        rest: The typical q of a gradient, or 0 before the first one.
+        members: For a stack of masses, the labels of its kernels.
     """
 
     left: jax.Array | None
@@ -102,72 +111,99 @@ class KroneckerMass(NamedTuple):
     members: dict[str, None]
 
     @classmethod
-    def create(cls, stack: Stack, dtype: jax.typing.DTypeLike) -> "KroneckerMass":
-        """The masses of a stack before any fit."""
+    def create(
+        cls, extent: jax.Array, sides: list[int | None], dtype: jax.typing.DTypeLike
+    ) -> "KroneckerMass":
+        """The mass before any fit. A side of None has no factor."""
+
+        def identity(side: int, core: jax.Array, edge: jax.Array) -> jax.Array:
+            index = jnp.arange(side)
+            return _identity_like((index < core) | (index >= side - edge)).astype(dtype)
+
         left, right = (
-            jnp.tile(jnp.eye(side, dtype=dtype), (stack.layers, 1, 1)) if wanted else None
-            for side, wanted in zip(stack.sides, stack.dense, strict=True)
+            identity(side, *extent[axis]) if side else None for axis, side in enumerate(sides)
         )
-        zeros = jnp.zeros(stack.layers, jnp.finfo(dtype).dtype)
-        members = dict.fromkeys(state_key(member.kernel) for member in stack.members)
-        return cls(left, right, zeros, zeros, members)
+        zero = jnp.zeros((), jnp.finfo(dtype).dtype)
+        return cls(left, right, zero, zero, {})
 
-    def _quadratic(self, matrix: jax.Array, image: jax.Array) -> jax.Array:
-        """The q of each slice."""
+    def _lengths(self, extent: jax.Array) -> jax.Array:
+        return jnp.maximum(extent[:, 0] + extent[:, 1], 1).astype(self.rest.dtype)
+
+    def _slice_means(self, values: jax.Array, lengths: jax.Array) -> jax.Array:
         axes = tuple(axis for axis, factor in enumerate(self[:2]) if factor is not None)
-        return jnp.mean(jnp.real(matrix.conj() * image), axes, keepdims=True)
+        return values.sum(axes, keepdims=True) / math.prod(lengths[axis] for axis in axes)
 
-    def _direction(self, matrix: jax.Array) -> jax.Array:
-        return _apply(self.right, _apply(self.left, matrix, 0, _APPLY), 1, _APPLY)
+    def _slices(self, lengths: jax.Array) -> jax.Array | int:
+        return math.prod(lengths[axis] for axis, factor in enumerate(self[:2]) if factor is None)
 
-    def fit(self, grad: jax.Array, momentum: jax.Array, rate: jax.Array) -> "KroneckerMass":
-        """One multiplicative step on the factors. A zero gradient or rate changes nothing."""
-        # Whitening a steady gradient would slow the very direction that leads downhill.
-        surprise = jnp.where(grad == 0, 0, grad - _FORESEEN * momentum)
-        power = _mean_product(surprise, surprise)
+    def fit(self, sample: jax.Array, extent: jax.Array, rate: jax.Array) -> "KroneckerMass":
+        """One multiplicative step on the factors. A zero sample or rate changes nothing."""
+        lengths = self._lengths(extent)
+
+        def mean_product(x: jax.Array, y: jax.Array) -> jax.Array:
+            return _product(x, y).sum() / (lengths[0] * lengths[1])
+
+        power = mean_product(sample, sample)
         present = (power >= jnp.finfo(power.dtype).tiny) & (rate > 0)
-        unit = jnp.where(present, surprise * inverse_root(power), 1)  # Keeps NaN from derivatives.
+        unit = jnp.where(present, sample * inverse_root(power), 1)  # Keeps NaN from derivatives.
         white, factors, gauge = unit, [], jnp.ones_like(power)
         for axis, factor in enumerate(self[:2]):
             if factor is not None:
                 # Only the product of the factors' sizes matters. Holding each at 1 along the
                 # gradient keeps both in range.
                 white = _apply(factor, white, axis, _FIT)
-                size = _mean_product(unit, white)
+                size = mean_product(unit, white)
                 white, gauge, factor = white / size, gauge * size, factor / size
             factors.append(factor)
         if self.left is None or self.right is None:
-            white *= inverse_root(self._quadratic(unit, white) + _RESTING_MOMENTUM**2)
-        white *= inverse_root(_mean_product(white, white))
+            q = self._slice_means(_product(unit, white), lengths)
+            white *= inverse_root(q + _RESTING_MOMENTUM**2)
+        white *= inverse_root(mean_product(white, white))
         peak = _largest_squared_singular_value(white)
         left, right = (
-            None if factor is None else _whiten_further(factor, rows, rate, peak)
-            for factor, rows in zip(factors, (white, white.T.conj()), strict=True)
+            None if factor is None else _whiten_further(factor, rows, columns, rate, peak)
+            for factor, rows, columns in zip(
+                factors, (white, white.T.conj()), (lengths[1], lengths[0]), strict=True
+            )
         )
         rest = running_mean(self.rest / gauge, power, _LAG)
-        fitted = self._replace(left=left, right=right, rest=rest)
-        spread = fitted._spread_of(momentum)
-        fitted = fitted._replace(spread=running_mean(self.spread / gauge, spread, _LAG))
+        fitted = KroneckerMass(left, right, self.spread / gauge, rest, self.members)
         # Should rounding ever leave a factor indefinite, the layer would stop. It starts afresh.
-        usable = (gauge > 0) & jnp.isfinite(spread * gauge)
-        left, right = jax.tree.map(lambda f: jnp.eye(len(f), dtype=f.dtype), self[:2])
-        restarted = KroneckerMass(left, right, 0 * self.spread, 0 * self.rest, self.members)
-        after = optax.tree.where(present, optax.tree.where(usable, fitted, restarted), self)
+        usable = (gauge > 0) & jnp.isfinite(peak * gauge)
+        after = optax.tree.where(present, optax.tree.where(usable, fitted, self._reset()), self)
         return trees.overlay(after, self)
 
-    def _spread_of(self, momentum: jax.Array) -> jax.Array:
-        """The mean of (ApB)²/q, in which slices count as far as they are in motion."""
-        direction = self._direction(momentum)
-        q = self._quadratic(momentum, direction)
-        weights = inverse_root(q + _RESTING_MOMENTUM**2 * self.rest) ** 2
-        return (
-            _mean_product(weights * direction, direction) * inverse_root(jnp.mean(weights * q)) ** 2
-        )
+    def _reset(self) -> "KroneckerMass":
+        def identity(factor: jax.Array) -> jax.Array:
+            return _identity_like(factor[:: math.isqrt(len(factor)) + 1] != 0).astype(factor.dtype)
 
-    def energy_and_velocity(self, momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
-        direction = self._direction(momentum)
-        rest = _RESTING_MOMENTUM**2 * self.rest
-        squared = self._quadratic(momentum, direction) + rest
-        gain = inverse_root(self.spread)
-        energy = gain * momentum.size * jnp.mean(squared * inverse_root(squared) - jnp.sqrt(rest))
-        return energy, gain * inverse_root(squared) * direction
+        left, right = jax.tree.map(identity, self[:2])
+        return KroneckerMass(left, right, 0 * self.spread, 0 * self.rest, self.members)
+
+    def move(
+        self, momentum: jax.Array, extent: jax.Array, *, adapt: bool
+    ) -> tuple[jax.Array, jax.Array, "KroneckerMass"]:
+        """The energy, the velocity, and the mass that they hold for.
+
+        With `adapt`, the spread first follows this momentum.
+        """
+        lengths, mass = self._lengths(extent), self
+        direction = _apply(self.right, _apply(self.left, momentum, 0, _APPLY), 1, _APPLY)
+        q = self._slice_means(_product(momentum, direction), lengths)
+        if adapt:  # A tile need not wait for its first fit.
+            mass = mass._replace(
+                rest=jnp.where(self.rest > 0, self.rest, q.sum() / self._slices(lengths))
+            )
+        rest = _RESTING_MOMENTUM**2 * mass.rest
+        inverse_speed = inverse_root(q + rest)
+        if adapt:  # Slices count as far as they are in motion.
+            squares = self._slice_means(_product(direction, direction), lengths)
+            spread = (
+                jnp.sum(inverse_speed**2 * squares)
+                * inverse_root(jnp.sum(inverse_speed**2 * q)) ** 2
+            )
+            mass = mass._replace(spread=running_mean(self.spread, spread, _LAG))
+        gain = inverse_root(mass.spread)
+        per_slice = lengths[0] * lengths[1] / self._slices(lengths)
+        energy = gain * per_slice * jnp.sum((q + rest) * inverse_speed - jnp.sqrt(rest))
+        return energy, gain * inverse_speed * direction, trees.overlay(mass, self)

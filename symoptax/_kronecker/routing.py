@@ -1,5 +1,6 @@
 """How the Kronecker mass treats each leaf: as which matrices, and with which factors."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Container
@@ -10,11 +11,12 @@ import numpy as np
 
 from symoptax._core import trees
 from symoptax._core.trees import Tree
-from symoptax._kronecker.views import LONGEST_DENSE, Axes, Shape, view, without_trailing_ones
+from symoptax._kronecker.tiles import Tiles, even_piece, tile_shapes
+from symoptax._kronecker.views import Axes, Shape, view, without_trailing_ones
 
-# A side gets a factor if it is short, or not far longer than the other. Otherwise the factor would
-# dwarf the matrix, and a gradient would hold too few samples to fit it. Inputs are worth more.
-_SHORT_SIDE, _LARGEST_ASPECT, _LARGEST_INPUT_ASPECT = 1024, 2, 16
+# A side gets factors if it is short, is not far longer than the other, or is known to hold inputs.
+# The rest are mostly vocabularies and hidden units, which train as well scaled one by one.
+_SHORT_SIDE, _LARGEST_ASPECT = 1024, 2
 _BIAS_NAMES = ("bias", "b")
 
 
@@ -30,6 +32,8 @@ class Route(NamedTuple):
         dense: Whether the rows, and the columns, have a factor. Those that have none are scaled
             one by one.
         bias: Whether the layer's bias joins the matrix, as the weight of one more input.
+        tile: The most rows and columns in one of the pieces that the matrix is cut into, each with
+            factors of its own. By default it suits the size of the model.
     """
 
     stack: int | Axes
@@ -37,6 +41,7 @@ class Route(NamedTuple):
     speed: float | None = None
     dense: tuple[bool, bool] = (False, False)
     bias: bool = False
+    tile: tuple[int, int] | None = None
 
 
 Routing = dict[str, Route] | Callable[[str, Shape, Route], Route] | None
@@ -96,14 +101,36 @@ def _default_route(name: str, shapes: dict[str, Shape]) -> Route:
     sides, inputs = sides_of(route, shape)[1:], input_side(name, route, shapes)
 
     def has_factor(side: int) -> bool:
+        length, other = math.prod(sides[side]), math.prod(sides[1 - side])
         has_window = len(sides[side]) > 2
-        aspect = _LARGEST_INPUT_ASPECT if side == inputs or has_window else _LARGEST_ASPECT
-        longest = max(_SHORT_SIDE, aspect * math.prod(sides[1 - side]))
-        return 1 < math.prod(sides[side]) <= min(longest, LONGEST_DENSE)
+        is_input = (side == inputs or has_window) and other > 1
+        return length > 1 and (is_input or length <= max(_SHORT_SIDE, _LARGEST_ASPECT * other))
 
     if not any(dense := (has_factor(0), has_factor(1))):
         return Route(0, 0)
     return route._replace(dense=dense, bias=inputs is not None and dense[inputs])
+
+
+@functools.lru_cache  # An eager step asks for them every time.
+def _default_routes(shapes: tuple[tuple[str, Shape], ...]) -> dict[str, Route]:
+    by_name = dict(shapes)
+    return {name: _default_route(name, by_name) for name in by_name}
+
+
+def matrices_of(name: str, route: Route, shapes: dict[str, Shape]) -> Tiles:
+    """A leaf's matrices, before they are cut."""
+    layers, rows, columns = map(math.prod, sides_of(route, shapes[name]))
+    side = input_side(name, route, shapes) if route.bias else None
+    return Tiles(layers, (rows, columns), (side == 0, side == 1), (route.dense[0], route.dense[1]))
+
+
+def _with_tiles(routes: dict[str, Route], shapes: dict[str, Shape]) -> dict[str, Route]:
+    found = {name: matrices_of(name, route, shapes) for name, route in routes.items() if route.rows}
+    tiled = dict(routes)
+    for name, tile in zip(found, tile_shapes(tuple(found.values())), strict=True):
+        rows, columns = map(even_piece, found[name].core, routes[name].tile or tile)
+        tiled[name] = routes[name]._replace(dense=found[name].dense, tile=(rows, columns))
+    return tiled
 
 
 def _join_biases(routes: dict[str, Route], shapes: dict[str, Shape], free: set[str]) -> dict:
@@ -124,6 +151,8 @@ def _check(name: str, shape: Shape, route: Route) -> None:
     complaint = f"{name} has shape {shape}, and cannot take the route {route!r}"
     if not isinstance(route, Route):
         raise ValueError(f"{complaint}: it must be a `symoptax.kinetic.Route`.")
+    if route.tile is not None and (np.shape(route.tile) != (2,) or min(route.tile) < 1):
+        raise ValueError(f"{complaint}: `tile` must be a pair of positive lengths.")
     try:
         axes_of(route, len(shape))
     except ValueError as error:
@@ -143,14 +172,15 @@ def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
         >>> import jax.numpy as jnp, symoptax
         >>> params = {"query": {"kernel": jnp.zeros((64, 4, 16)), "bias": jnp.zeros((4, 16))}}
         >>> for name, route in symoptax.kinetic.routes(params).items():
-        ...     print(name, route)
-        query/kernel Route(stack=0, rows=1, speed=None, dense=(True, True), bias=True)
+        ...     print(name, route, sep="\\n")
+        query/kernel
+        Route(stack=0, rows=1, speed=None, dense=(True, True), bias=True, tile=(64, 64))
     """
     leaves = [pair for pair in jax.tree.leaves_with_path(params) if trees.can_train(pair[1])]
     shapes = {trees.leaf_name(path): np.shape(leaf) for path, leaf in leaves}
     if len(shapes) < len(leaves):
         raise ValueError("Two parameters have the same path when joined by '/'. Rename one.")
-    chosen = defaults = {name: _default_route(name, shapes) for name in shapes}
+    chosen = defaults = _default_routes(tuple(shapes.items()))
     if callable(routing):
         chosen = {name: routing(name, shapes[name], route) for name, route in chosen.items()}
     elif routing is not None:
@@ -161,5 +191,6 @@ def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
         chosen = chosen | routing
     for name, route in chosen.items():
         _check(name, shapes[name], route)
+    chosen = {name: r if math.prod(shapes[name]) else Route(0, 0) for name, r in chosen.items()}
     untouched = {name for name, route in chosen.items() if route == defaults[name]}
-    return _join_biases(chosen, shapes, untouched)
+    return _with_tiles(_join_biases(chosen, shapes, untouched), shapes)

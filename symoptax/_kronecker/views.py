@@ -8,7 +8,7 @@ import math
 Shape = tuple[int, ...]
 Axes = tuple[int, ...]
 
-LONGEST_DENSE = 4096
+_MOST_CONVOLUTION_INPUTS = 4096
 _SHORTEST_HEAD = 8  # Tells a head from a convolution's window.
 _HEAD_OUTPUTS = {"out", "o", "wo", "o_proj", "out_proj", "proj"}
 
@@ -49,7 +49,7 @@ def _splits_by_shape(shape: Shape, words: list[str]) -> list[tuple[int, int]]:
     if not windows and any("conv" in word for word in words):
         found.append((0, ndim - 1 if shape[0] < shape[-1] else 1))
     windows.sort(key=lambda window: window[0])
-    return found + [split for _, inputs, split in windows if inputs <= LONGEST_DENSE]
+    return found + [split for _, inputs, split in windows if inputs <= _MOST_CONVOLUTION_INPUTS]
 
 
 def view(shape: Shape, words: list[str], bias: Shape | None) -> tuple[int | Axes, int | Axes]:

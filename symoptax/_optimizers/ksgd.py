@@ -20,7 +20,7 @@ from symoptax._kronecker.routing import Route, Routing, bias_of, routes
 from symoptax._optimizers.descent import descend, weight_decay_piece
 
 _FIRST_RATE = 0.06
-_TAIL = 0.25  # Steps do not shrink with the gradient, so an exact fit needs a soft landing.
+_TAIL = 0.15  # Steps do not shrink with the gradient, so an exact fit needs a soft landing.
 
 
 def _rate_before_a_cool_down(count: jax.typing.ArrayLike) -> jax.Array:
@@ -97,7 +97,7 @@ def ksgd(
         decay_factors: The same for `weight_decay`, as in `{"*/bias": 0}`.
         routing: Overrides of how leaves are viewed as matrices. See `symoptax.kinetic.routes`.
         fit_every: The mean number of steps between fits of the mass. By default it grows to 32.
-        momentum_dtype: The dtype of the two buffers per parameter. By default, at least float32.
+        momentum_dtype: The dtype that the momentum is stored in. By default, at least float32.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax, symoptax
@@ -138,7 +138,7 @@ def ksgd(
         nesterov=(min if isinstance(friction, float) else jnp.minimum)(1, friction / 2),
         momentum_dtype=momentum_dtype,
     )
-    direction = optax.chain(normalize_by_running_norm(), sized(momentum, overrides, momentum_dtype))
+    direction = optax.chain(normalize_by_running_norm(), sized(momentum, overrides))
     decay = weight_decay_piece(weight_decay, mask)
     schedule = _schedule(learning_rate, total_steps, cooldown_steps)
     chain = descend(

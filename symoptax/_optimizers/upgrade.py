@@ -58,8 +58,7 @@ def _filled(fresh: Any, saved: Any, path: str) -> Any:
     if isinstance(fresh, MomentumState):
         masses = {key: _children(mass) for key, mass in _children(found.get("mass")).items()}
         if isinstance(fresh.mass, dict) and any("speed" in mass for mass in masses.values()):
-            upgraded = upgraded_masses(fresh.mass, trees.by_name(fresh.momentum), masses)
-            found |= {"mass": upgraded}
+            found |= {"mass": upgraded_masses(fresh.mass, masses)}
 
     extra = [key for key in found if key not in wanted and jax.tree.leaves(found[key])]
     if extra:

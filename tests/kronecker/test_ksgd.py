@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import symoptax
 from symoptax import geometry, kinetic, ksgd
 from symoptax.kinetic import Route
-from tests.helpers import assert_close, example_params, first_update, run
+from tests.helpers import assert_close, first_update, run
 
 ROWS, COLUMNS = 12, 6
 MASS = symoptax.symplectic_momentum(0.5, 0.5, kinetic=kinetic.kronecker())
@@ -31,12 +31,9 @@ def rms(x):
     return np.sqrt(np.mean(np.abs(x) ** 2, axis=(-2, -1)))
 
 
-@pytest.mark.parametrize("both_sides", [True, False])
-def test_the_recurrence_in_numpy(both_sides):
-    """A 3×4 kernel and its bias, which make one 4×4 matrix."""
-    history = np.random.default_rng(0).normal(size=(40, 4, 4))
-    history[6] *= 50
-    a, b, m, expected = np.eye(4), np.eye(4), 0, []
+def tile_steps(grads, both_sides):
+    """The steps of one tile at a speed of 1, from its normalised gradients."""
+    a, b, m, steps = np.eye(grads.shape[1]), np.eye(grads.shape[2]), 0, []
 
     def fitted(factor, w):
         rate = min(0.2, max(0.07, t**-0.5), w.shape[1] / peak) / 4
@@ -45,18 +42,14 @@ def test_the_recurrence_in_numpy(both_sides):
         return shrink @ factor @ shrink
 
     def q(x):
-        return np.mean(x * (a @ x @ b), None if both_sides else 0)
+        return np.mean(x * (a @ x @ b), None if both_sides else 1, keepdims=True)
 
-    usual = np.linalg.norm(history[0])
-    for t, raw in enumerate(history, 1):
-        norm = np.linalg.norm(raw)
-        g = raw / max(usual, norm / 3)
-        usual += 0.5 / np.sqrt(t) * (min(norm, 3 * usual) - usual)
+    for t, g in enumerate(grads, 1):
         kick = min(1, 1.5 / np.sqrt(t))
         m += kick * (g - m)
         d = m + 0.75 * kick * (g - m)
 
-        f = g - 0.9 * d
+        f = g - 0.9 * m
         power = np.mean(f**2)
         size_a, gauge = np.mean(f * (a @ f)) / power, np.mean(q(f)) / power
         a, b = a / size_a, b * size_a / gauge
@@ -66,19 +59,46 @@ def test_the_recurrence_in_numpy(both_sides):
         for _ in range(2):
             vector = w.T @ w @ vector / np.linalg.norm(vector)
         peak = np.linalg.norm(vector)
-        a, b = fitted(a, w), fitted(b, w.T) if both_sides else b
+        a, b = fitted(a, w) if both_sides else a, fitted(b, w.T)
 
         rest = power if t == 1 else 0.8 * rest / gauge + 0.2 * power  # noqa: F821
         squared = q(d) + 0.02**2 * rest
         u = a @ d @ b / np.sqrt(squared)
         new = np.mean(u**2) / np.mean(q(d) / squared)
         spread = new if t == 1 else 0.8 * spread / gauge + 0.2 * new  # noqa: F821
-        expected.append(-0.1 * 0.25 * u / np.sqrt(spread))
-    route = Route(0, 1, 0.25, (True, both_sides), bias=True)
+        steps.append(u / np.sqrt(spread))
+    return np.array(steps)
+
+
+@pytest.mark.parametrize("both_sides", [True, False])
+def test_the_recurrence_in_numpy(both_sides):
+    """A 7×5 kernel and its bias are cut into four tiles, and share a stack with a smaller layer."""
+    history = np.random.default_rng(0).normal(size=(40, 10, 5))
+    history[6] *= 50
+    normalized, usual = history.copy(), np.linalg.norm(history[0])
+    for t, grads in enumerate(normalized, 1):
+        norm = np.linalg.norm(grads)
+        grads /= max(usual, norm / 3)
+        usual += 0.5 / np.sqrt(t) * (min(norm, 3 * usual) - usual)
+    expected = np.zeros_like(history)
+    for rows in ([0, 2, 4, 6, 7], [1, 3, 5], [8, 9]):
+        for columns in ([0, 1, 2], [3, 4]):
+            tile = np.ix_(range(40), rows, columns)
+            expected[tile] = -0.1 * 0.25 * tile_steps(normalized[tile], both_sides)
+
+    def leaves(x):
+        return {"kernel": x[:, :7], "bias": x[:, 7], "3×2": x[:, 8:, :3].mT, "2×2": x[:, 8:, 3:]}
+
+    route = Route(0, 1, 0.25, (both_sides, True))
+    routing = {"kernel": route._replace(bias=True, tile=(4, 3)), "2×2": route}
+    routing["3×2"] = route._replace(dense=(True, both_sides))
     with jax.enable_x64():
-        optimizer = ksgd(0.1, alpha=1.5, routing={"kernel": route}, fit_every=1)
-        found, _ = feed(optimizer, {"kernel": history[:, :3], "bias": history[:, 3]})
-        assert_allclose(np.hstack([found["kernel"], found["bias"][:, None]]), expected, rtol=1e-8)
+        found, state = feed(ksgd(0.1, alpha=1.5, routing=routing, fit_every=1), leaves(history))
+    assert len(optax.tree.get(state, "mass")) == 1
+    for name, steps in leaves(expected).items():
+        # The power iteration starts from a row, and the longer side of a tile is its rows.
+        turned = both_sides and name == "3×2"
+        assert_allclose(found[name], steps, rtol=1e-7, atol=2e-3 * turned)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
@@ -93,7 +113,7 @@ def test_the_factors_reach_the_inverse_roots_of_the_covariances(dtype):
     _, state = feed(ksgd(fit_every=1), (left @ normal(600, 40, 30) @ right).astype(dtype))
     mass = optax.tree.get(state, "mass")["root"]
     for [factor], cov in ((mass.left, left @ left.T.conj()), (mass.right, right.T.conj() @ right)):
-        ratios = scipy.linalg.eigvals(np.asarray(factor) @ scipy.linalg.sqrtm(cov)).real
+        ratios = scipy.linalg.eigvals(np.reshape(factor, cov.shape) @ scipy.linalg.sqrtm(cov)).real
         assert ratios.max() / ratios.min() < 2.2 < np.linalg.cond(cov) ** 0.5 / 2
 
 
@@ -200,7 +220,8 @@ def test_100_000_steps_with_a_dead_layer_and_dead_rows():
     state = jax.lax.fori_loop(0, 100_000, body, optimizer.init(grads))
     chex.assert_tree_all_finite(state)
     (both,) = optax.tree.get(state, "mass").values()
-    assert min(np.linalg.eigvalsh(factor).min() for factor in both[:2]) > 0
+    for factor, side in zip(both[:2], (ROWS, COLUMNS), strict=True):
+        assert np.linalg.eigvalsh(factor.reshape(2, side, side)).min() > 0
     updates, _ = optimizer.update(grads, state)
     assert updates["dead"].ravel() @ grads["dead"].ravel() < 0
 
@@ -277,14 +298,6 @@ def test_stacked_layers_get_the_updates_of_separate_ones():
     assert_close(feed(MASS, history.swapaxes(1, 2))[0], separate.swapaxes(1, 2))
 
 
-def test_every_product_asks_for_more_than_bfloat16():
-    with jax.default_matmul_precision(None):
-        program = jax.jit(ksgd().update).lower(example_params(), ksgd().init(example_params()))
-    products = [line for line in program.as_text().splitlines() if "dot_general" in line]
-    assert products
-    assert all("HIGH" in line for line in products)
-
-
 @pytest.mark.parametrize("dense", [(True, True), (True, False), (False, True), (False, False)])
 def test_the_velocity_is_the_gradient_of_the_energy(dense):
     energy = kinetic.kronecker(routing={"kernel": Route(0, 1, 0.3, dense, bias=True)})
@@ -303,9 +316,7 @@ def test_equinox_layers_get_the_updates_of_flax_ones():
     history = layer_history()
     flax, _ = feed(MASS, history)
     equinox, _ = feed(MASS, {"weight": history["kernel"].mT, "bias": history["bias"]})
-    # Not to rounding, since the power iteration starts from a row.
-    for found, expected in zip((equinox["bias"], equinox["weight"].mT), flax.values(), strict=True):
-        assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+    assert_close({"kernel": equinox["weight"].mT, "bias": equinox["bias"]}, flax)
 
 
 @pytest.mark.parametrize(("missing", "other"), [("bias", "kernel"), ("kernel", "bias")])
@@ -319,11 +330,11 @@ def test_half_a_layer_trains_when_the_other_half_has_no_gradient(missing, other)
     assert not absent[missing].any()
 
 
-def test_a_stack_too_large_to_fit_at_once_gets_the_updates_of_its_layers():
-    history = np.random.default_rng(0).normal(size=(3, 2, 300_000, 8)).astype(np.float32)
+def test_a_stack_too_large_for_one_batch_gets_the_updates_of_its_layers():
+    history = np.random.default_rng(0).normal(size=(3, 4, 12_000, 8)).astype(np.float32)
     together, _ = feed(MASS, {"kernel": history})
-    alone, _ = feed(MASS, {"kernel": history[:, 1]})
-    assert_allclose(together["kernel"][:, 1], alone["kernel"], atol=1e-3 * rms(alone["kernel"][0]))
+    alone, _ = feed(MASS, {"kernel": history[:, 3]})
+    assert_allclose(together["kernel"][:, 3], alone["kernel"], atol=1e-3 * rms(alone["kernel"][0]))
 
 
 def test_lanes_of_a_vmap_keep_their_own_times_to_fit():

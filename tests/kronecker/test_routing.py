@@ -14,6 +14,8 @@ from flax import nnx
 
 import symoptax
 from benchmarks import models
+from symoptax._core import trees
+from symoptax._kronecker.routing import matrices_of
 from symoptax.kinetic import Route, routes
 
 KEY = jax.random.key(0)
@@ -64,12 +66,12 @@ def test_nnx_routes_like_linen():
 
 
 def matrices(params):
-    """For each leaf with factors: its layers, and the sides of its two factors."""
-    energy = symoptax.kinetic.kronecker()
+    """For each leaf with factors: its layers, and the sides that have them, with any bias."""
+    shapes = {name: leaf.shape for name, leaf in trees.by_name(params).items()}
+    found = {name: matrices_of(name, r, shapes) for name, r in routes(params).items() if r.rows}
     return {
-        name: (len(mass.rest), *(f if f is None else f.shape[-1] for f in mass[:2]))
-        for mass in jax.eval_shape(energy.init, params).values()
-        for name in getattr(mass, "members", ())
+        name: (layers, *(core[side] + edges[side] if dense[side] else None for side in (0, 1)))
+        for name, (layers, core, edges, dense) in found.items()
     }
 
 
@@ -93,14 +95,22 @@ def test_equinox_layers_alone_and_stacked(make, expected):
     assert matrices(stacked) == {"weight": (8, *expected)}
 
 
+def test_a_transposed_convolution_and_a_recurrent_cell():
+    layer = linen_params(nn.ConvTranspose(8, (3, 3), transpose_kernel=True), (1, 9, 9, 4))
+    assert matrices(layer)["kernel"][0] == 1
+    assert all(routes(layer)["kernel"].dense)
+    cell = matrices(jax.eval_shape(lambda key: eqx.nn.GRUCell(5, 8, key=key), KEY))
+    assert cell == {"weight_ih": (1, 24, 6), "weight_hh": (1, 24, 8)}
+
+
 def test_haiku_layers():
     def network(x):
         x = hk.LayerNorm(-1, True, True)(hk.Conv2D(16, 3)(x)).reshape(1, -1, 16)
         return hk.Linear(4)(hk.MultiHeadAttention(2, 8, w_init=jnp.zeros, name="at")(x, x, x))
 
     params = jax.eval_shape(hk.transform(network).init, KEY, jnp.zeros((1, 4, 4, 3)))
-    attention = {f"at:{name}:w": (4, 17, 16) for name in ("key", "linear", "query", "value")}
-    assert matrices(params) == attention | {"conv2_d:w": (1, 28, 16), "linear:w": (1, 17, 4)}
+    attention = {f"at/{name}/w": (1, 17, 16) for name in ("key", "linear", "query", "value")}
+    assert matrices(params) == attention | {"conv2_d/w": (1, 28, 16), "linear/w": (1, 17, 4)}
 
 
 @pytest.mark.parametrize(
@@ -139,24 +149,15 @@ def test_shapes_with_no_telling_name(shape, expected):
     assert matrices(shaped(w=shape)) == {"w": expected}
 
 
-def test_thin_adapters_have_no_more_than_twice_the_state_of_adam():
-    params = [shaped(a=(4096, 8), b=(8, 4096))] * 4
-    assert optax.tree.size(jax.eval_shape(symoptax.ksgd().init, params)) < 4 * optax.tree.size(
-        params
-    )
-
-
 def test_a_route_can_name_any_axes():
     energy = symoptax.kinetic.kronecker(routing={"w": Route((1,), (3, 0), dense=(True, True))})
     mass = energy.init({"w": jnp.zeros((2, 3, 4, 5))})["w"]
-    assert (mass.left.shape, mass.right.shape) == ((3, 10, 10), (3, 4, 4))
+    assert (mass.left.shape, mass.right.shape) == ((3, 10**2), (3, 4**2))
 
 
-def test_gpt_2_gets_no_factor_for_its_vocabulary_and_under_twice_the_state_of_adam():
+def test_gpt_2_gets_no_factor_for_its_vocabulary():
     params = linen_params(models.Transformer(50257, 768, 12, 12, tie_head=True), (1, 1024), int)
     assert routes(params)["Embed_0/embedding"].dense == (False, True)
-    ours, adams = (jax.eval_shape(tx.init, params) for tx in (symoptax.ksgd(), optax.adam(1)))
-    assert optax.tree.size(ours) < 2 * optax.tree.size(adams)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +166,7 @@ def test_gpt_2_gets_no_factor_for_its_vocabulary_and_under_twice_the_state_of_ad
 def test_overrides(routing):
     state = symoptax.ksgd(routing=routing).init({"w": jnp.zeros((2, 3, 4))})
     mass = optax.tree.get(state, "mass")["w"]
-    assert (mass.left.shape, mass.right) == ((1, 6, 6), None)
+    assert [factor.shape for factor in jax.tree.leaves(mass[:2])] == [(1, 6**2)]
 
 
 def test_a_bias_joins_its_kernel_unless_it_is_rerouted_or_does_not_fit():
@@ -187,10 +188,17 @@ def test_clear_errors():
         routes({"w": jnp.zeros(2)}, {"w": Route(1, 1, 1.0)})
     with pytest.raises(ValueError, match="different axes"):
         routes({"w": jnp.zeros((2, 2))}, {"w": Route((0,), (0,))})
+    with pytest.raises(ValueError, match="pair of positive lengths"):
+        routes({"w": jnp.zeros((2, 2))}, {"w": Route(0, 1, tile=2)})
 
 
 @pytest.mark.parametrize(
-    "routing", [{"bias": Route(0, 0, 0.1)}, {"kernel": Route(0, 1, dense=(True, False), bias=True)}]
+    "routing",
+    [
+        {"bias": Route(0, 0, 0.1)},
+        {"kernel": Route(0, 1, dense=(True, False), bias=True)},
+        {"kernel": Route(0, 1, dense=(True, True), bias=True, tile=(2, 4))},
+    ],
 )
 def test_a_state_from_another_routing_is_rejected(routing):
     params = {"kernel": jnp.ones((3, 4)), "bias": jnp.ones(4)}

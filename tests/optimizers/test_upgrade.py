@@ -70,11 +70,30 @@ def test_it_keeps_the_momentum_the_counts_and_every_factor(model):
     assert optax.tree.get(state, "RateState").count == find(old, "count")[0]
     [old_masses], [new_masses] = find(old, "mass"), find(new, "mass")
     chex.assert_trees_all_equal(find(new_masses, "variance"), find(old_masses, "variance"))
-    assert old_masses.keys() == new_masses.keys()
-    for key, mass in old_masses.items():
-        for side in ("left", "right"):
-            if mass.get(side) is not None:
-                np.testing.assert_array_equal(new_masses[key][side], mass[side])
+    old_factors = [x for side in ("left", "right") for x in find(old_masses, side) if x is not None]
+    new_factors = [x for side in ("left", "right") for x in find(new_masses, side) if x is not None]
+    held = {frozenset(np.ravel(factor).tolist()) - {0} for stack in new_factors for factor in stack}
+    assert len(old_factors) > 3
+    for factor in (factor for stack in old_factors for factor in stack):
+        assert frozenset(factor.ravel().tolist()) - {0} in held
+
+
+def test_a_tile_takes_its_block_of_an_old_factor():
+    """The kernel has its outputs first, so it is turned. Its bias is the old factor's last row."""
+    outputs, inputs = (np.arange(n * n).reshape(1, n, n) + 1.0 for n in (2, 6))
+    route = symoptax.kinetic.Route(0, 1, dense=(True, True), bias=True, tile=(2, 3))
+    energy = symoptax.kinetic.kronecker(routing={"weight": route})
+    optimizer = symoptax.symplectic_momentum(1, 0.5, kinetic=energy)
+    params = {"weight": jnp.ones((2, 5)), "bias": jnp.ones(2)}
+    old = {"left": outputs, "right": inputs} | dict.fromkeys(
+        ("spread", "rest", "speed"), np.ones(1)
+    )
+    saved = as_dict(optimizer.init(params)) | {"mass": {"weight": old}}
+    new = upgrade_state(saved, optimizer, params).mass["weight"]
+    first, second = new.left.reshape(2, 4, 4)
+    np.testing.assert_array_equal(first, inputs[0][np.ix_([0, 2, 4, 5], [0, 2, 4, 5])])
+    np.testing.assert_array_equal(second, np.pad(inputs[0][np.ix_([1, 3], [1, 3])], (0, 2)))
+    np.testing.assert_array_equal(new.right, [outputs.ravel()] * 2)
 
 
 def test_layers_keep_their_own_factors_when_two_old_stacks_become_one():
@@ -94,8 +113,8 @@ def test_layers_keep_their_own_factors_when_two_old_stacks_become_one():
     saved = as_dict(optimizer.init(params)) | {"mass": mass}
     [new] = upgrade_state(saved, optimizer, params).mass.values()
     kept = np.array(["out" not in name for name in names])
-    np.testing.assert_array_equal(new.left[:, 0, 0], 2 + np.arange(9))
-    np.testing.assert_array_equal(new.right[:, 0, 0], np.where(kept, 2 + np.arange(9), 1))
+    np.testing.assert_array_equal(new.left[:, 0], 2 + np.arange(9))
+    np.testing.assert_array_equal(new.right[:, 0], np.where(kept, 2 + np.arange(9), 1))
     np.testing.assert_array_equal(new.rest, kept)
 
 

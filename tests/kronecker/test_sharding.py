@@ -1,0 +1,74 @@
+"""Each of eight simulated devices holds, and fits, its own share of the factors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import symoptax
+from benchmarks import sharded
+from tests.helpers import assert_close
+
+
+@pytest.mark.parametrize(
+    ("kind", "experts"), [(AxisType.Auto, 0), (AxisType.Explicit, 8)], ids=["dense", "experts"]
+)
+def test_a_device_holds_at_most_twice_what_it_does_under_adam(kind, experts):
+    params = sharded.transformer(sharded.mesh_of(8, kind), 2, 1024, 4096, 8192, experts)
+    ours, adams = (sharded.cost(tx, params) for tx in (symoptax.ksgd(), optax.adam(1)))
+    assert ours.keeps_shardings
+    assert ours.memory <= 2 * adams.memory
+    share = 4 * optax.tree.size(params) / 8
+    # Two moves take the momentum to the stacks, two bring the step back, and two serve a fit.
+    assert 2 * share <= sum(ours.collectives.pop("all-to-all")) <= 6.1 * share
+    assert sum(map(sum, ours.collectives.values())) < 0.05 * share
+
+
+def layers(number, specs):
+    mesh = jax.make_mesh(
+        (2, 4), ("data", "model"), (AxisType.Auto,) * 2, devices=jax.devices("cpu")
+    )
+    layer = {
+        name: jax.ShapeDtypeStruct(shape, np.float32, sharding=NamedSharding(mesh, spec))
+        for name, shape, spec in (("kernel", (256, 256), specs), ("bias", (256,), P()))
+    }
+    return [layer] * number
+
+
+def test_biases_and_depth_add_no_all_to_all():
+    few, many = (sharded.cost(symoptax.ksgd(), layers(n, P("data", "model"))) for n in (8, 24))
+    assert few.keeps_shardings
+    assert len(few.collectives["all-to-all"]) == len(many.collectives["all-to-all"]) <= 9
+    largest = max(size for sizes in few.collectives.values() for size in sizes)
+    assert largest < 2 * 256 * 256 * 4  # One layer is a device's share.
+
+
+def test_replicated_parameters_stay_replicated():
+    assert sharded.cost(symoptax.ksgd(), layers(8, P())).keeps_shardings
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_the_updates_are_those_of_one_device(kind):
+    """Fourteen tiles do not split evenly, so the factors are stored along their other axis."""
+    rng = np.random.default_rng(0)
+    shapes = {"experts": (8, 6, 5), "kernel": (32, 13), "bias": (13,)}
+    specs = {"experts": P("fsdp"), "kernel": P("fsdp"), "bias": P()}
+    params = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    route = symoptax.kinetic.Route(0, 1, dense=(True, True), bias=True, tile=(11, 7))
+    optimizer = symoptax.ksgd(routing={"kernel": route})
+
+    @jax.jit
+    def step(params, state):
+        updates, state = optimizer.update(jax.tree.map(jnp.sin, params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    mesh = sharded.mesh_of(8, kind)
+    placed = jax.device_put(params, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+    alone, (trained, state) = (step(*step(p, optimizer.init(p))) for p in (params, placed))
+    assert_close(jax.device_get(trained), alone[0])
+    for found in (optimizer.init(placed), state):
+        [mass] = optax.tree.get(found, "mass").values()
+        assert mass.left.addressable_shards[0].data.shape == (14, 12**2 // 8)
