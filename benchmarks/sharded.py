@@ -3,6 +3,7 @@
 The figures come from compiling for simulated devices. Nothing is allocated or run.
 """
 
+import collections
 import math
 import re
 from typing import Any, NamedTuple

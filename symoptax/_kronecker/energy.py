@@ -55,7 +55,7 @@ def _checked_layout(leaves: Leaves, chosen: dict[str, Route], masses: Masses) ->
     wanted: Masses = {state_key(name): None for name, route in chosen.items() if not route.rows}
     for stack in layout:
         sizes = [side and side**2 for side in stack.factor_sides]
-        wanted[stack.key] = set(stack.labels), stack.tiles.slots, sizes
+        wanted[stack.key] = set(stack.labels), stack.tiles.number, sizes
     if wanted != {key: form(mass) for key, mass in masses.items()}:
         raise ValueError(
             "This state was made with another `routing`. Pass that one, or call `init` again."

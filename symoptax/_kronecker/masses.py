@@ -20,9 +20,9 @@ _LARGEST_FACTOR = 300.0  # Relative to its size along the gradient.
 _LAG = 0.2
 _RESTING_MOMENTUM = 0.02  # Relative to a gradient.
 
-# Three bfloat16 passes on a TPU and TF32 on a GPU are enough to apply a factor. Fitting one needs
-# full float32 to keep it positive definite.
-_APPLY, _FIT = "high", "highest"
+# Bfloat16 on a TPU and TF32 on a GPU are enough to apply a factor. Fitting one needs full float32
+# to keep it positive definite.
+_APPLY, _FIT = "default", "highest"
 
 
 def _product(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -127,7 +127,7 @@ class KroneckerMass(NamedTuple):
         return cls(left, right, zero, zero, {})
 
     def _lengths(self, extent: jax.Array) -> jax.Array:
-        return jnp.maximum(extent[:, 0] + extent[:, 1], 1).astype(self.rest.dtype)
+        return extent.sum(1).astype(self.rest.dtype)
 
     def _slice_means(self, values: jax.Array, lengths: jax.Array) -> jax.Array:
         axes = tuple(axis for axis, factor in enumerate(self[:2]) if factor is not None)

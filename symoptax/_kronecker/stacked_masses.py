@@ -1,6 +1,7 @@
 """The masses of a whole stack. Each device works through its own tiles, a batch at a time."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,13 @@ import numpy as np
 
 from symoptax._core import sharding, trees
 from symoptax._core.trees import Tree
-from symoptax._kronecker.groups import Leaves
+from symoptax._kronecker.groups import Leaves, padded
 from symoptax._kronecker.masses import KroneckerMass
 from symoptax._kronecker.stacks import Stack
 
-# Entries in a batch. It is a small share of the stack, which bounds the temporaries, but never so
-# small that a loop costs more than it saves, nor larger than what keeps an accelerator busy.
-_FEWEST_BATCHES, _SMALLEST_BATCH, _LARGEST_BATCH = 16, 2**18, 2**23
+# Working in batches bounds the temporaries, of which a fit has far more than a move.
+_BATCHES_TO_FIT, _BATCHES_TO_MOVE = 16, 4
+_SMALLEST_BATCH = 2**17  # Entries. Below this a loop costs more than it saves.
 
 
 def create(stack: Stack, params: Leaves) -> KroneckerMass:
@@ -27,14 +28,12 @@ def create(stack: Stack, params: Leaves) -> KroneckerMass:
     return masses._replace(members=stack.labels)
 
 
-def _in_batches(
-    change: Callable[[Tree, Tree], Tree], tile_size: int, rows: tuple[Tree, Tree]
-) -> Tree:
+def _in_batches(change: Callable, batches: int, tile_size: int, rows: tuple[Tree, Tree]) -> Tree:
     """`vmap(change)(changing, fixed)`, which overwrites `changing` as it goes."""
     changing, fixed = rows
     number = len(jax.tree.leaves(changing)[0])
-    entries = np.clip(number * tile_size / _FEWEST_BATCHES, _SMALLEST_BATCH, _LARGEST_BATCH)
-    size = max(n for n in range(1, max(int(entries // tile_size), 1) + 1) if number % n == 0)
+    largest = max(number // batches, _SMALLEST_BATCH // tile_size, 1)
+    size = max(n for n in range(1, min(largest, number) + 1) if number % n == 0)
     if size == number:
         return jax.vmap(change)(changing, fixed)
 
@@ -50,8 +49,10 @@ def _in_batches(
     return jax.lax.fori_loop(0, number // size, change_batch, changing)
 
 
-def _for_each_tile(change: Callable, changing: Tree, fixed: Tree, tiles: jax.Array) -> Tree:
-    local = functools.partial(_in_batches, change, tiles[0].size)
+def _for_each_tile(
+    stack: Stack, change: Callable, batches: int, changing: Tree, fixed: Tree
+) -> Tree:
+    local = functools.partial(_in_batches, change, batches, math.prod(stack.tiles.sides))
     changed = sharding.on_each_device(local, (changing, fixed))
     return jax.tree.map(lambda new, old: new[: len(old)], changed, changing)
 
@@ -60,7 +61,7 @@ def fit(stack: Stack, masses: KroneckerMass, samples: Leaves, rate: jax.Array) -
     """`KroneckerMass.fit` for every tile."""
     tiles = stack.gather(samples)
     fixed = tiles, stack.extents(), jnp.full(len(tiles), rate, masses.rest.dtype)
-    return _for_each_tile(lambda mass, fixed: mass.fit(*fixed), masses, fixed, tiles)
+    return _for_each_tile(stack, lambda mass, x: mass.fit(*x), _BATCHES_TO_FIT, masses, fixed)
 
 
 def move(
@@ -78,7 +79,7 @@ def move(
     tiles = stack.gather(momentum)
     changing = jnp.zeros_like(masses.rest), tiles, masses.spread, masses.rest
     energies, velocities, spread, rest = _for_each_tile(
-        move_tile, changing, (masses.left, masses.right, stack.extents()), tiles
+        stack, move_tile, _BATCHES_TO_MOVE, changing, (masses.left, masses.right, stack.extents())
     )
     if speeds.keys() & set(stack.kernels):
         each = [
@@ -86,7 +87,7 @@ def move(
             for group in stack.groups
             for name in group.kernels
         ]
-        speed = jnp.pad(jnp.concatenate(each), (0, len(tiles) - stack.tiles.number))
+        speed = padded(jnp.concatenate(each), (len(tiles),))
         energies, velocities = speed[: len(energies)] * energies, speed[:, None, None] * velocities
     after = masses._replace(spread=spread, rest=rest)
     return energies.sum(), stack.scatter(velocities, momentum), after

@@ -99,7 +99,8 @@ class Stack(NamedTuple):
 
     def extents(self) -> np.ndarray:
         """For each slot and side, how many of a kernel's slices it has, and of a bias's."""
-        extents = np.zeros((self.tiles.slots, 2, 2), np.int32)
+        # An empty slot passes for one weight that never has a gradient.
+        extents = np.tile(np.array([1, 0], np.int32), (self.tiles.number, 2, 1))
         for placement, axis in itertools.product(self.placements.values(), (0, 1)):
             for slot, (_, slices, bias) in enumerate(placement.slices(axis), placement.first_slot):
                 extents[slot, axis] = len(slices), bias
@@ -118,7 +119,7 @@ class Stack(NamedTuple):
     def gather(self, leaves: Leaves) -> jax.Array:
         """The array (slots, rows, columns). On a mesh each device gets whole tiles."""
         devices = sharding.device_count(sharding.mesh_of(leaves))
-        slots, rows = self.tiles.slots + -self.tiles.slots % devices, self._folded_rows(devices)
+        slots, rows = self.tiles.number + -self.tiles.number % devices, self._folded_rows(devices)
 
         def stacked(parts: list[jax.Array], shape: Shape, split: int | None) -> jax.Array:
             joined = jnp.concatenate([padded(part, (len(part), *shape)) for part in parts])

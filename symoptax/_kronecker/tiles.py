@@ -16,14 +16,16 @@ Flags = tuple[bool, bool]
 # Larger tiles precondition better. The limit on their side is the largest of these that leaves a
 # model this many tiles, and is never below the first.
 _LONGEST_SIDES, _FEWEST_TILES = (512, 1024, 2048), 512
-# Entries of the factors: for each weight, which keeps the state within twice Adam's, and on top of
-# that 1 MB, which lets a small model be padded to few shapes.
-_BUDGET, _ALLOWANCE = 2.5, 2**18
+# Entries of the masses for each weight. The first keeps the state within twice Adam's, and the
+# second leaves room in that for padding.
+_BUDGET, _BUDGET_BEFORE_PADDING = 2.5, 2.2
+_ALLOWANCE = 2**18  # 1 MB on top, with which a small model is seldom cut.
 # One more shape costs as much time, to launch and to compile, as this many products in each step,
 # and is not worth saving less than this share of all the products.
 _OVERHEAD, _SMALL_SHARE = 2**20, 0.03
 _ALIGNMENT, _SHORTEST_ALIGNED = 8, 128
-_MOST_SPARE = 8  # At most one tile in so many is added to make their number a round one.
+# This share of empty tiles may be added, to make their number divisible by up to so many devices.
+_MOST_SPARE, _ROUNDEST = 0.15, 256
 
 
 class Tiles(NamedTuple):
@@ -51,19 +53,14 @@ class Tiles(NamedTuple):
         return rows, columns
 
     @property
-    def slots(self) -> int:
-        """Their number, rounded up so that it splits evenly over many devices."""
-        return _rounded_up(self.number, 2 ** max((self.number // _MOST_SPARE).bit_length() - 1, 0))
-
-    @property
     def entries(self) -> int:
         """The size of their masses: the factors, and two numbers each."""
-        return self.slots * (2 + sum(side**2 for side in self._factor_sides))
+        return self.number * (2 + sum(side**2 for side in self._factor_sides))
 
     @property
     def products(self) -> int:
         """The multiplications that it takes to apply their factors."""
-        return self.slots * self.sides[0] * self.sides[1] * (1 + sum(self._factor_sides))
+        return self.number * self.sides[0] * self.sides[1] * (1 + sum(self._factor_sides))
 
     @property
     def _factor_sides(self) -> list[int]:
@@ -109,9 +106,9 @@ def _weights(matrices: Sequence[Tiles]) -> int:
     return sum(m.number * m.core[0] * m.core[1] for m in matrices)
 
 
-def budget(matrices: Sequence[Tiles]) -> float:
+def budget(matrices: Sequence[Tiles], per_weight: float = _BUDGET) -> float:
     """The most entries that the masses of a model's matrices may have."""
-    return _ALLOWANCE + _BUDGET * _weights(matrices)
+    return _ALLOWANCE + per_weight * _weights(matrices)
 
 
 @functools.lru_cache
@@ -121,7 +118,8 @@ def tile_shapes(matrices: tuple[Tiles, ...]) -> list[Pair]:
     free_side = limit = max(affordable, default=_LONGEST_SIDES[0])
     while True:
         shapes = [_tile_shape(m, limit, free_side) for m in matrices]
-        if free_side == 1 or sum(t.entries for t in map(cut, matrices, shapes)) <= budget(matrices):
+        entries = sum(tiles.entries for tiles in map(cut, matrices, shapes))
+        if free_side == 1 or entries <= budget(matrices, _BUDGET_BEFORE_PADDING):
             return shapes
         free_side //= 2
 
@@ -132,11 +130,18 @@ def _together(a: Tiles, b: Tiles) -> Tiles:
     return Tiles(a.number + b.number, core, edges, a.dense)
 
 
+def _with_spare_slots(pool: Tiles, spare_entries: float) -> Tiles:
+    """Adds empty tiles, so that their number splits evenly over as many devices as may be."""
+    most = pool.number * (1 + np.clip(spare_entries / pool.entries, 0, _MOST_SPARE))
+    rounded = (_rounded_up(pool.number, 2**power) for power in range(_ROUNDEST.bit_length()))
+    return pool._replace(number=max(number for number in rounded if number <= most))
+
+
 def pooled(kinds: Sequence[Tiles], budget: float) -> dict[tuple[int, ...], Tiles]:
     """Pads kinds of tiles to common shapes, the cheapest pair first, while it pays and fits.
 
     Returns:
-        The shape of each pool, by the indices of the kinds in it.
+        Each pool, with any empty tiles, by the indices of the kinds in it.
     """
     pools = list(kinds)
     members: dict[int, tuple[int, ...]] = {index: (index,) for index in range(len(kinds))}
@@ -161,4 +166,8 @@ def pooled(kinds: Sequence[Tiles], budget: float) -> dict[tuple[int, ...], Tiles
         products[j] = products[:, j] = np.inf
         for other in members.keys() - {i}:
             price(*sorted((i, other)))
-    return {tuple(sorted(indices)): pools[index] for index, indices in members.items()}
+    found = {}
+    for index in sorted(members, key=lambda index: -pools[index].entries):
+        found[tuple(sorted(members[index]))] = rounded = _with_spare_slots(pools[index], spare)
+        spare -= rounded.entries - pools[index].entries
+    return found

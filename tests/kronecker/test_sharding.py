@@ -52,10 +52,10 @@ def test_replicated_parameters_stay_replicated():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_the_updates_are_those_of_one_device(kind):
-    """Fourteen tiles do not split evenly, so the factors are stored along their other axis."""
+    """Eleven tiles do not split evenly, so the factors are stored along their other axis."""
     rng = np.random.default_rng(0)
-    shapes = {"experts": (8, 6, 5), "kernel": (32, 13), "bias": (13,)}
-    specs = {"experts": P("fsdp"), "kernel": P("fsdp"), "bias": P()}
+    shapes = {"stacked": (8, 6, 5), "kernel": (32, 13), "bias": (13,)}
+    specs = {"stacked": P("fsdp"), "kernel": P("fsdp"), "bias": P()}
     params = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
     route = symoptax.kinetic.Route(0, 1, dense=(True, True), bias=True, tile=(11, 7))
     optimizer = symoptax.ksgd(routing={"kernel": route})
@@ -71,4 +71,4 @@ def test_the_updates_are_those_of_one_device(kind):
     assert_close(jax.device_get(trained), alone[0])
     for found in (optimizer.init(placed), state):
         [mass] = optax.tree.get(found, "mass").values()
-        assert mass.left.addressable_shards[0].data.shape == (14, 12**2 // 8)
+        assert mass.left.addressable_shards[0].data.shape == (11, 12**2 // 8)
