@@ -19,6 +19,7 @@ nav:
   - index.md
   - recipes.md
   - ksgd.md
+  - scale.md
   - minimize.md
   - finite-sums.md
   - api.md

@@ -1,6 +1,6 @@
 """`python -m benchmarks.real_size`: untuned KSGD on a language model of five million parameters.
 
-It makes the runs that `benchmarks/results` lacks. Each takes about a quarter of an hour of one core.
+It makes the runs that `benchmarks/results` lacks. Each takes about 15 minutes of one core.
 """
 
 import functools

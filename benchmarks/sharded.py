@@ -14,6 +14,9 @@ import optax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import symoptax
+from benchmarks import measuring
+
 _COLLECTIVE = re.compile(r"= (.*?) (all-[a-z-]+|collective-permute|reduce-scatter)\(")
 _ARRAY = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
 

@@ -171,9 +171,7 @@ def routes(params: Tree, routing: Routing = None) -> dict[str, Route]:
     Examples:
         >>> import jax.numpy as jnp, symoptax
         >>> params = {"query": {"kernel": jnp.zeros((64, 4, 16)), "bias": jnp.zeros((4, 16))}}
-        >>> for name, route in symoptax.kinetic.routes(params).items():
-        ...     print(name, route, sep="\\n")
-        query/kernel
+        >>> symoptax.kinetic.routes(params)["query/kernel"]
         Route(stack=0, rows=1, speed=None, dense=(True, True), bias=True, tile=(64, 64))
     """
     leaves = [pair for pair in jax.tree.leaves_with_path(params) if trees.can_train(pair[1])]

@@ -79,7 +79,7 @@ def ksgd(
         d = m + min(1, alpha/2)·(1 - β)(g - m)
         θ ← θ - rate·(s·∇K(d) + weight_decay·θ)
 
-    A step costs two matrix products per weight, and about ten more when the mass is fitted.
+    A step costs two matrix products per weight, and about eight more when the mass is fitted.
     To log, read `optax.tree.get(state, "rate")` and `symoptax.step_sizes(state)`.
 
     Args:
