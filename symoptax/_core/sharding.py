@@ -3,6 +3,7 @@
 With no mesh, or inside the caller's `shard_map`, each of these leaves its arguments as they are.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -26,13 +27,31 @@ def specs_of(tree: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jax.typeof(leaf).sharding.spec, tree)
 
 
+def explicit_axes_of(tree: Tree) -> tuple[str, ...]:
+    """The Explicit axes that split some leaf. Any others may be in use by a `vmap`."""
+    used = jax.tree.leaves([tuple(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(tree)])
+    return tuple(name for name in mesh_of(tree).axis_names if name in used)
+
+
 def with_auto_axes(function: Callable[..., Tree], specs: Tree, *args: Any) -> Tree:
     """Calls a function with its Explicit axes made Auto, and splits its result as `specs` say."""
-    mesh = mesh_of(args)
-    if not mesh.explicit_axes:
+    if not (names := explicit_axes_of(args)):
         return function(*args)
-    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(*args)
+    shardings = jax.tree.map(functools.partial(NamedSharding, mesh_of(args)), specs)
+    return jax.sharding.auto_axes(function, axes=names, out_sharding=shardings)(*args)
+
+
+def _constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """`with_sharding_constraint`, but not under `vmap`, whose lanes may have the same devices."""
+    unless_mapped = jax.custom_batching.custom_vmap(
+        lambda x: jax.lax.with_sharding_constraint(x, sharding)
+    )
+    unless_mapped.def_vmap(lambda size, mapped, x: (x, mapped[0]))
+    differentiable = jax.custom_jvp(
+        lambda x: unless_mapped(x)
+    )  # `custom_vmap` has no reverse mode.
+    differentiable.defjvps(lambda tangent, *_: tangent)
+    return differentiable(array)
 
 
 def _spreading_axes(mesh: AbstractMesh, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -45,16 +64,16 @@ def device_count(mesh: AbstractMesh) -> int:
     return math.prod(mesh.shape[name] for name in mesh.auto_axes)
 
 
-def _constrained(array: jax.Array, axis: int, names: tuple[str, ...], others: Any) -> jax.Array:
+def _split(array: jax.Array, axis: int, names: tuple[str, ...], others: Any) -> jax.Array:
     spec = P(*(names or None if index == axis else others for index in range(array.ndim)))
-    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh_of(array), spec))
+    return _constrain(array, NamedSharding(mesh_of(array), spec))
 
 
 def split_along(array: jax.Array, axis: int | None) -> jax.Array:
     """Splits one axis, or none, over all the devices."""
     mesh = mesh_of(array)
     names = _spreading_axes(mesh, mesh.auto_axes)
-    return _constrained(array, -1 if axis is None else axis, names, None) if names else array
+    return _split(array, -1 if axis is None else axis, names, None) if names else array
 
 
 def _waypoints(array: jax.Array) -> list[tuple[str, ...]]:
@@ -66,7 +85,7 @@ def _waypoints(array: jax.Array) -> list[tuple[str, ...]]:
 def split_from_any(array: jax.Array, axis: int) -> jax.Array:
     """`split_along`, one axis of the mesh at a time. In one move XLA may gather the whole array."""
     for names in _waypoints(array):
-        array = _constrained(array, axis, names, P.UNCONSTRAINED)
+        array = _split(array, axis, names, P.UNCONSTRAINED)
     return split_along(array, axis)
 
 
@@ -74,7 +93,7 @@ def release(array: jax.Array, axis: int) -> jax.Array:
     """The way back from `split_from_any`."""
     array = split_along(array, axis)
     for names in _waypoints(array)[::-1]:
-        array = _constrained(array, axis, names, P.UNCONSTRAINED)
+        array = _split(array, axis, names, P.UNCONSTRAINED)
     return array
 
 
@@ -90,23 +109,17 @@ def split_evenly(tree: Tree, mesh: AbstractMesh) -> Tree:
     """Gives each leaf its `even_spec`."""
     if device_count(mesh) == 1:
         return tree
-    specs = jax.tree.map(lambda leaf: even_spec(leaf.shape, mesh, mesh.auto_axes), tree)
-    return jax.lax.with_sharding_constraint(
-        tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    return jax.tree.map(
+        lambda x: _constrain(x, NamedSharding(mesh, even_spec(x.shape, mesh, mesh.auto_axes))), tree
     )
 
 
-def on_each_device(function: Callable[[Tree], Tree], rows: Tree) -> Tree:
-    """Calls a function on each device's share of the first axis, padded to split evenly."""
-    mesh = mesh_of(rows)
-    if device_count(mesh) == 1:
-        return function(rows)
+def by_device(tree: Tree, mesh: AbstractMesh) -> Tree:
+    """Folds each leaf's first axis to (devices, a device's share), padded with zeros."""
+    devices = device_count(mesh)
 
-    def padded(leaf: jax.Array) -> jax.Array:
-        return jnp.pad(leaf, [(0, -len(leaf) % device_count(mesh))] + [(0, 0)] * (leaf.ndim - 1))
+    def folded(leaf: jax.Array) -> jax.Array:
+        leaf = jnp.pad(leaf, [(0, -len(leaf) % devices)] + [(0, 0)] * (leaf.ndim - 1))
+        return leaf.reshape(devices, -1, *leaf.shape[1:])
 
-    spec, names = P(_spreading_axes(mesh, mesh.auto_axes)), set(mesh.auto_axes)
-    mapped = jax.shard_map(
-        function, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=names, check_vma=False
-    )
-    return mapped(jax.tree.map(padded, rows))
+    return split_evenly(jax.tree.map(folded, tree), mesh)

@@ -29,7 +29,8 @@ def _new_stacked_masses(layout: Layout, params: Leaves) -> Masses:
         return sharding.split_evenly(create(params), sharding.mesh_of(params))
 
     mesh, shapes = sharding.mesh_of(params), jax.eval_shape(create, params)
-    specs = jax.tree.map(lambda x: sharding.even_spec(x.shape, mesh, mesh.explicit_axes), shapes)
+    names = sharding.explicit_axes_of(params)
+    specs = jax.tree.map(lambda leaf: sharding.even_spec(leaf.shape, mesh, names), shapes)
     return sharding.with_auto_axes(create_split, specs, params)
 
 

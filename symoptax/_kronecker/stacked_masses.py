@@ -28,33 +28,26 @@ def create(stack: Stack, params: Leaves) -> KroneckerMass:
     return masses._replace(members=stack.labels)
 
 
-def _in_batches(change: Callable, batches: int, tile_size: int, rows: tuple[Tree, Tree]) -> Tree:
-    """`vmap(change)(changing, fixed)`, which overwrites `changing` as it goes."""
-    changing, fixed = rows
-    number = len(jax.tree.leaves(changing)[0])
-    largest = max(number // batches, _SMALLEST_BATCH // tile_size, 1)
-    size = max(n for n in range(1, min(largest, number) + 1) if number % n == 0)
-    if size == number:
-        return jax.vmap(change)(changing, fixed)
-
-    def change_batch(index: jax.Array, changing: Tree) -> Tree:
-        take = functools.partial(
-            jax.lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size
-        )
-        put = functools.partial(
-            jax.lax.dynamic_update_slice_in_dim, start_index=index * size, axis=0
-        )
-        return jax.tree.map(put, changing, jax.vmap(change)(*jax.tree.map(take, (changing, fixed))))
-
-    return jax.lax.fori_loop(0, number // size, change_batch, changing)
-
-
 def _for_each_tile(
     stack: Stack, change: Callable, batches: int, changing: Tree, fixed: Tree
 ) -> Tree:
-    local = functools.partial(_in_batches, change, batches, math.prod(stack.tiles.sides))
-    changed = sharding.on_each_device(local, (changing, fixed))
-    return jax.tree.map(lambda new, old: new[: len(old)], changed, changing)
+    """`vmap(change)(changing, fixed)`, which overwrites `changing` a batch at a time."""
+    shares, fixed = sharding.by_device((changing, fixed), sharding.mesh_of((changing, fixed)))
+    number, change_all = jax.tree.leaves(shares)[0].shape[1], jax.vmap(jax.vmap(change))
+    largest = max(number // batches, _SMALLEST_BATCH // math.prod(stack.tiles.sides), 1)
+    size = max(n for n in range(1, min(largest, number) + 1) if number % n == 0)
+
+    def change_batch(index: jax.Array, shares: Tree) -> Tree:
+        where: dict[str, Any] = {"start_index": index * size, "axis": 1}
+        take = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=size, **where)
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, **where)
+        return jax.tree.map(put, shares, change_all(*jax.tree.map(take, (shares, fixed))))
+
+    if size == number:
+        shares = change_all(shares, fixed)
+    else:
+        shares = jax.lax.fori_loop(0, number // size, change_batch, shares)
+    return jax.tree.map(lambda new, old: jax.lax.collapse(new, 0, 2)[: len(old)], shares, changing)
 
 
 def fit(stack: Stack, masses: KroneckerMass, samples: Leaves, rate: jax.Array) -> KroneckerMass:

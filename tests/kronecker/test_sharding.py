@@ -1,5 +1,7 @@
 """Each of eight simulated devices holds, and fits, its own share of the factors."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import symoptax
 from benchmarks import sharded
-from tests.helpers import assert_close
+from tests.helpers import assert_close, first_update
 
 
 @pytest.mark.parametrize(
@@ -72,3 +74,14 @@ def test_the_updates_are_those_of_one_device(kind):
     for found in (optimizer.init(placed), state):
         [mass] = optax.tree.get(found, "mass").values()
         assert mass.left.addressable_shards[0].data.shape == (11, 12**2 // 8)
+
+
+@pytest.mark.parametrize(("kind", "name"), [(AxisType.Auto, "fsdp"), (AxisType.Explicit, None)])
+def test_a_sweep_may_have_the_devices_to_itself(kind, name):
+    lanes = np.random.default_rng(0).normal(size=(8, 4, 3)).astype(np.float32)
+    optimizer = symoptax.symplectic_momentum(1, 0, kinetic=symoptax.kinetic.kronecker())
+    first = functools.partial(first_update, optimizer)
+    with jax.set_mesh(sharded.mesh_of(8, kind)):
+        found = jax.jit(jax.vmap(first, spmd_axis_name=name))(jax.device_put(lanes, P("fsdp")))
+    assert found.sharding.spec[0] == "fsdp"
+    assert_close(np.asarray(found)[5], first(lanes[5]))
