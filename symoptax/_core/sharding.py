@@ -47,9 +47,8 @@ def _constrain(array: jax.Array, sharding: NamedSharding) -> jax.Array:
         lambda x: jax.lax.with_sharding_constraint(x, sharding)
     )
     unless_mapped.def_vmap(lambda size, mapped, x: (x, mapped[0]))
-    differentiable = jax.custom_jvp(
-        lambda x: unless_mapped(x)
-    )  # `custom_vmap` has no reverse mode.
+    # `custom_vmap` has no reverse mode.
+    differentiable = jax.custom_jvp(lambda x: unless_mapped(x))
     differentiable.defjvps(lambda tangent, *_: tangent)
     return differentiable(array)
 

@@ -11,12 +11,13 @@ import numpy as np
 
 from symoptax._core import trees
 from symoptax._core.trees import Tree
-from symoptax._kronecker.tiles import Tiles, even_piece, tile_shapes
+from symoptax._kronecker.tiles import Tiles, are_affordable, even_piece, tile_shapes
 from symoptax._kronecker.views import Axes, Shape, view, without_trailing_ones
 
 # A side gets factors if it is short, is not far longer than the other, or is known to hold inputs.
 # The rest are mostly vocabularies and hidden units, which train as well scaled one by one.
 _SHORT_SIDE, _LARGEST_ASPECT = 1024, 2
+_THIN_SIDE = 8  # Even square tiles of a shorter side have masses that are far larger than they are.
 _BIAS_NAMES = ("bias", "b")
 
 
@@ -114,7 +115,16 @@ def _default_route(name: str, shapes: dict[str, Shape]) -> Route:
 @functools.lru_cache  # An eager step asks for them every time.
 def _default_routes(shapes: tuple[tuple[str, Shape], ...]) -> dict[str, Route]:
     by_name = dict(shapes)
-    return {name: _default_route(name, by_name) for name in by_name}
+    found = {name: _default_route(name, by_name) for name in by_name}
+    matrices = {name: matrices_of(name, r, by_name) for name, r in found.items() if r.rows}
+    if not are_affordable(tuple(matrices.values())):
+        for name, (_, (rows, columns), _, _) in matrices.items():
+            if min(rows, columns) < _THIN_SIDE:  # Only its shorter side keeps a factor.
+                dense = 1 < rows < columns, 1 < columns <= rows
+                found[name] = (
+                    found[name]._replace(dense=dense, bias=False) if any(dense) else Route(0, 0)
+                )
+    return found
 
 
 def matrices_of(name: str, route: Route, shapes: dict[str, Shape]) -> Tiles:

@@ -124,6 +124,12 @@ def tile_shapes(matrices: tuple[Tiles, ...]) -> list[Pair]:
         free_side //= 2
 
 
+def are_affordable(matrices: tuple[Tiles, ...]) -> bool:
+    """Whether the masses fit the budget. Only very thin matrices can keep them from it."""
+    entries = sum(tiles.entries for tiles in map(cut, matrices, tile_shapes(matrices)))
+    return entries <= budget(matrices)
+
+
 def _together(a: Tiles, b: Tiles) -> Tiles:
     core = max(a.core[0], b.core[0]), max(a.core[1], b.core[1])
     edges = a.edges[0] or b.edges[0], a.edges[1] or b.edges[1]

@@ -38,9 +38,17 @@ def test_the_state_is_at_most_twice_adams(layers):
     assert ours <= 2 * adams + ALLOWANCE
 
 
-@pytest.mark.parametrize("width", [768, 1024, 4096])
-def test_so_is_that_of_thin_adapters(width):
-    params = [[layer(width, 8, False), layer(8, width, False)]] * 32
+@pytest.mark.parametrize(
+    "params",
+    [
+        [[layer(4096, 8, False), layer(8, 4096, False)]] * 32,
+        [[layer(768, 8, False), layer(8, 768, False)]] * 32,
+        [layer(1000, 1)] * 100,
+        layer(1_000_000, 2),
+    ],
+    ids=["long adapters", "short adapters", "many heads", "one long head"],
+)
+def test_so_is_that_of_thin_matrices(params):
     ours, adams = (state_bytes(tx, params) for tx in (symoptax.ksgd(), optax.adam(1)))
     assert ours <= 2 * adams + ALLOWANCE
 
