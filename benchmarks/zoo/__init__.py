@@ -34,7 +34,7 @@ DEVELOPMENT: dict[str, Callable[[], Task]] = {
     "wave pinn": science.wave,
 }
 
-# Written once KSGD's design was finished. Nothing in it was changed after they were run.
+# Written once KSGD's design was finished. They took no part in it.
 SET_ASIDE: dict[str, Callable[[], Task]] = {
     "linear recurrence": language.linear_recurrence,
     "mixer": vision.mixer,

@@ -19,18 +19,19 @@ from symoptax._kronecker.energy import routed_energy
 from symoptax._kronecker.routing import Route, Routing, bias_of, routes
 from symoptax._optimizers.descent import descend, weight_decay_piece
 
-_TAIL = 0.17  # Steps do not shrink with the gradient, so an exact fit needs a soft landing.
+_FIRST_RATE = 0.06
+_TAIL = 0.15  # Steps do not shrink with the gradient, so an exact fit needs a soft landing.
 
 
 def _rate_before_a_cool_down(count: jax.typing.ArrayLike) -> jax.Array:
     """A longer memory makes a step of one size go further, so the rate fades as √friction."""
     step = schedules.step_number(count)
-    return 0.075 * ((1 + step / 50) * (1 + step / 1000)) ** -0.25
+    return _FIRST_RATE * ((1 + step / 50) * (1 + step / 10_000)) ** -0.25
 
 
 def _open_ended_rate(count: jax.typing.ArrayLike) -> jax.Array:
     """With no cool-down to come, the rate itself must keep the noise low."""
-    return 0.06 * (1 + schedules.step_number(count) / 10) ** -0.5
+    return _FIRST_RATE * (1 + schedules.step_number(count) / 10) ** -0.5
 
 
 def _schedule(learning_rate: Any, total_steps: Any, cooldown_steps: Any) -> optax.Schedule:
@@ -83,7 +84,7 @@ def ksgd(
 
     Args:
         learning_rate: The step as a share of the weights' scale. Useful values lie between 0.01
-            and 0.3. By default it fades from about 0.06, so that the run may stop at any step.
+            and 0.3. By default it fades from 0.06, so that the run may stop at any step.
         total_steps: The step at which the rate reaches zero, where it stays. A number given as
             `learning_rate` rises linearly over the first 5% of them, and then falls linearly.
         cooldown_steps: Keeps the rate that there would be without `total_steps`, and takes it
