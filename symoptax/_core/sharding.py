@@ -115,7 +115,8 @@ def split_evenly(tree: Tree, mesh: AbstractMesh) -> Tree:
 
 def by_device(tree: Tree, mesh: AbstractMesh) -> Tree:
     """Folds each leaf's first axis to (devices, a device's share), padded with zeros."""
-    devices = device_count(mesh)
+    if (devices := device_count(mesh)) == 1:
+        return jax.tree.map(lambda leaf: leaf[None], tree)
 
     def folded(leaf: jax.Array) -> jax.Array:
         leaf = jnp.pad(leaf, [(0, -len(leaf) % devices)] + [(0, 0)] * (leaf.ndim - 1))

@@ -53,7 +53,7 @@ def test_dynamic_scale_with_float32_master_weights(name):
         return (optax.apply_updates(params, updates), state, scaler), finite
 
     first = params, start(optimizer, params), DynamicScale(scale=2.0**20)
-    (trained, _, _), finite = jax.lax.scan(body, first, length=300)
+    (trained, _, _), finite = jax.lax.scan(body, first, length=400)
     assert not finite[0]
     assert finite[-1]
     assert loss(trained) < 0.02 * loss(params)

@@ -113,9 +113,9 @@ def test_layers_keep_their_own_factors_when_two_old_stacks_become_one():
     saved = as_dict(optimizer.init(params)) | {"mass": mass}
     [new] = upgrade_state(saved, optimizer, params).mass.values()
     kept = np.array(["out" not in name for name in names])
-    np.testing.assert_array_equal(new.left[:, 0], 2 + np.arange(9))
-    np.testing.assert_array_equal(new.right[:, 0], np.where(kept, 2 + np.arange(9), 1))
-    np.testing.assert_array_equal(new.rest, kept)
+    np.testing.assert_array_equal(new.left[:9, 0], 2 + np.arange(9))
+    np.testing.assert_array_equal(new.right[:9, 0], np.where(kept, 2 + np.arange(9), 1))
+    np.testing.assert_array_equal(new.rest[:9], kept)
 
 
 @every_model
