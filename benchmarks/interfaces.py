@@ -32,7 +32,9 @@ PEERS: dict[str, Factory] = {
     "adam": optax.adam,
     "sgd": lambda rate: optax.sgd(rate, 0.9),
     "clipped sgd": lambda rate: optax.chain(optax.clip_by_global_norm(5), optax.sgd(rate, 0.9)),
-    "muon": lambda rate: METHODS["muon"].build(Setting(rate, 0.05, 0.0), 10**6),
+    "muon": lambda rate: optax.with_extra_args_support(
+        METHODS["muon"].build(Setting(rate, 0.05, 0.0), 10**6)
+    ),
 }
 NEAREST = dict.fromkeys(("esgd", "sg_symp", "sg_symp_adapt", "sg_symp_warm", "svrg_cm"), "sgd")
 NEAREST |= dict.fromkeys(("psgd", "sg_symp_adv", "rgd"), "clipped sgd") | {"ksgd": "muon"}
