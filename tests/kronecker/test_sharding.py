@@ -25,7 +25,9 @@ def test_a_device_holds_about_twice_what_it_does_under_adam(kind, experts):
     assert ours.memory <= (2.1 if experts else 2) * adams.memory
     share = 4 * optax.tree.size(params) / 8
     # Two moves take the momentum to the stacks, two bring the step back, and two serve a fit.
-    assert 2 * share <= sum(ours.collectives.pop("all-to-all")) <= 6.1 * share
+    assert (
+        2 * share <= sum(ours.collectives.pop("all-to-all")) <= 6 * 1.15 * share
+    )  # With spare tiles.
     assert sum(map(sum, ours.collectives.values())) < 0.05 * share
 
 
