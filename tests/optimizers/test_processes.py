@@ -32,7 +32,7 @@ def test_a_killed_run_resumes_bit_for_bit_and_on_another_mesh(tmp_path):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], "all")
 
     def on_mesh(leaf):
-        sharding = NamedSharding(mesh, P("all") if leaf.ndim == 2 else P())
+        sharding = NamedSharding(mesh, P("all") if leaf.shape == (8, 4) else P())
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     with ocp.StandardCheckpointer() as checkpointer:
