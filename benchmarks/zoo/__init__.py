@@ -32,6 +32,7 @@ DEVELOPMENT: dict[str, Callable[[], Task]] = {
     "flow matching": generative.flow_matching,
     "neural ode": science.neural_ode,
     "wave pinn": science.wave,
+    "feature grid": vision.feature_grid,
 }
 
 # Written once KSGD's design was finished. They took no part in it.
@@ -40,7 +41,7 @@ SET_ASIDE: dict[str, Callable[[], Task]] = {
     "mixer": vision.mixer,
     "wide classifier": vision.wide_classifier,
     "two towers": vision.two_towers,
-    "feature grid": vision.feature_grid,
+    "click model": tables.click_model,
     "coupling flow": generative.coupling_flow,
     "operator net": science.operator_net,
     "raw table": tables.raw_table,

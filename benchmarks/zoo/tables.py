@@ -68,6 +68,34 @@ def factorisation() -> Task:
     return tasks.minibatched(init, loss, examples, 10_000, 512, 1200)
 
 
+class _DeepFm(nn.Module):
+    values: int
+
+    @nn.compact
+    def __call__(self, fields: jax.Array) -> jax.Array:
+        tiny = nn.initializers.normal(1e-4)
+        vectors, linear = (nn.Embed(self.values, n, embedding_init=tiny)(fields) for n in (8, 1))
+        pairs = jnp.sum(vectors.sum(1) ** 2 - jnp.sum(vectors**2, 1), 1) / 2
+        deep = models.MLP((48, 1))(vectors.reshape(len(fields), -1))
+        return linear.sum((1, 2)) + pairs + deep[:, 0]
+
+
+def click_model() -> Task:
+    """Guo et al.'s DeepFM, with tables that start near zero, on clicks from six generated fields."""
+    rng, values, size = np.random.default_rng(0), 200, 200_000
+    popularity = 1 / np.arange(3, values + 3)
+    fields = rng.choice(values, (size, 6), p=popularity / popularity.sum()) + values * np.arange(6)
+    traits = rng.normal(size=(6 * values, 3))[fields]
+    logits = np.sum(traits[:, :3] * traits[:, 3:], (1, 2)) / 2 + np.tanh(traits[..., 0].sum(1)) - 1
+    init, apply = tasks.linen(_DeepFm(6 * values), fields[:1])
+
+    def loss(params: optax.Params, batch: tasks.Batch) -> jax.Array:
+        return optax.sigmoid_binary_cross_entropy(apply(params, batch[0]), batch[1]).mean()
+
+    clicks = (rng.logistic(size=size) < logits).astype(np.float32)
+    return tasks.minibatched(init, loss, (fields, clicks), 20_000, 128, 1000)
+
+
 class _MessagePassing(nn.Module):
     @nn.compact
     def __call__(self, adjacency: jax.Array) -> jax.Array:

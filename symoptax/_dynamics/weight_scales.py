@@ -11,6 +11,9 @@ from symoptax._core import norms, trees
 # The usual initialisation of N weights has a size of about N^(-1/4). A leaf that is far larger, as
 # a table of unit normals is, must not speed up all the others.
 _LARGEST_USUAL = 3
+# One that is far smaller, as a feature grid is, stands for zero and must not slow them. The layers
+# of a sine network, at 1/20 of the usual size, are meant to be small.
+_NEGLIGIBLE = 1 / 128
 _SAMPLE_SIDE = 256
 _SIGNIFICANT = 8  # Standard deviations. The median trained layer of GPT-2 shows 18.
 
@@ -58,13 +61,16 @@ def _are_trained(leaves: list[jax.Array]) -> jax.Array:
 def weight_scales(leaves: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """√(pooled·max(own, pooled)) for each leaf, and whether its weights have been trained.
 
-    `own` is the leaf's root mean square, and `pooled` their geometric mean over all the weights.
-    So a leaf that starts at or near zero moves like the rest.
+    `own` is the leaf's root mean square, and `pooled` their geometric mean over the weights that
+    are not negligible. So a leaf that starts at or near zero moves like the rest.
     """
     entries = np.array([leaf.size for leaf in leaves], trees.real_dtype(leaves))
     own = jnp.sqrt(norms.leafwise_inner(leaves, leaves) / np.maximum(entries, 1))
-    usual = _LARGEST_USUAL * np.maximum(entries, 1) ** -0.25
-    counted = jnp.where((own > 0) | ~own.any(), entries, 0)
-    logs = jnp.log(jnp.minimum(jnp.where(own > 0, own, 1), usual))
-    pooled = jnp.exp(jnp.sum(counted * logs) / jnp.maximum(counted.sum(), 1))
+    usual = np.maximum(entries, 1) ** -0.25
+    counted = own > _NEGLIGIBLE * usual
+    # A model with only tiny weights is taken to be in tiny units.
+    counted = jnp.where(counted.any(), counted, (own > 0) | ~own.any())
+    shares = jnp.where(counted, entries, 0)
+    logs = jnp.log(jnp.minimum(jnp.where(own > 0, own, 1), _LARGEST_USUAL * usual))
+    pooled = jnp.exp(jnp.sum(shares * logs) / jnp.maximum(shares.sum(), 1))
     return jnp.sqrt(pooled * jnp.maximum(own, pooled)), _are_trained(leaves)
