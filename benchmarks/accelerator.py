@@ -1,4 +1,4 @@
-"""`python -m benchmarks.accelerator`: results, update times and a race, on the default device.
+"""Results, update times and a race, on a GPU or TPU.
 
 It needs only JAX, Optax and Flax, downloads nothing, and writes to `benchmarks/results`.
 """
@@ -7,7 +7,6 @@ import argparse
 import functools
 import json
 import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks import interfaces, language_model, measuring
+from benchmarks import language_model, updates
+from benchmarks.harness import store, timing
 from benchmarks.language_model import Size
 from benchmarks.race import methods, runs
 
 _STEPS_COMPARED = 10
-_STEPS_TIMED = 32  # Enough to take in one of KSGD's fits.
 
 
 class Plan(NamedTuple):
@@ -40,25 +39,19 @@ FULL = Plan(
 TINY = Plan(("psgd",), "small", Size(272, 16, layers=0, context=8, batch_size=16, steps=60), 3)
 
 
-def _gradients(model: str) -> Any:
-    return optax.tree.random_like(jax.random.key(0, impl="unsafe_rbg"), interfaces.shapes(model))
-
-
 def difference_from_the_cpu(name: str) -> float:
     """The distance between the two devices' parameters after a few steps, over the way gone."""
-    start = jax.device_get(_gradients("small"))
+    start = jax.device_get(updates.random_tree(updates.transformer("small")))
 
     def way(device: jax.Device) -> np.ndarray:
         with jax.default_device(device):
             params = jax.tree.map(lambda leaf: jnp.array(leaf / 100), start)
-            stepper = interfaces.plain(interfaces.factory(name), params, params, late=False)
-            stepper.step = jax.jit(stepper.step)
+            optimizer = updates.factory(name)(1e-3)
+            step = jax.jit(functools.partial(updates.apply, optimizer))
+            carry = params, optimizer.init(params)
             for index in range(_STEPS_COMPARED):
-                stepper.fixed = (jax.tree.map(lambda leaf, k=index: np.sin(leaf + k), start),)
-                stepper()
-            return np.asarray(
-                jax.flatten_util.ravel_pytree(optax.tree.sub(stepper.carry[0], params))[0]
-            )
+                carry = step(*carry, jax.tree.map(lambda leaf, k=index: np.sin(leaf + k), start))
+            return np.asarray(jax.flatten_util.ravel_pytree(optax.tree.sub(carry[0], params))[0])
 
     ways = {device: way(device) for device in {jax.devices()[0], jax.devices("cpu")[0]}}
     here, there = ways[jax.devices()[0]], ways[jax.devices("cpu")[0]]
@@ -67,11 +60,9 @@ def difference_from_the_cpu(name: str) -> float:
 
 def update_milliseconds(name: str, model: str) -> float:
     """The mean over steps that are queued one after another, as in training."""
-    grads = _gradients(model)
-    stepper = interfaces.plain(interfaces.factory(name), jax.tree.map(jnp.copy, grads), grads)
-    stepper.compile()
-    queued = functools.partial(stepper.repeat, _STEPS_TIMED)
-    return round(1e3 * measuring.interleaved({name: queued}, rounds=3)[name] / _STEPS_TIMED, 3)
+    stepper = updates.stepper(name, updates.random_tree(updates.transformer(model)))
+    stepper.period = updates.FIT_PERIOD
+    return round(1e3 * updates.costs({name: stepper}, rounds=3, queued=True)[0]["step_s"], 3)
 
 
 def race(plan: Plan) -> list[dict[str, str]]:
@@ -83,9 +74,7 @@ def race(plan: Plan) -> list[dict[str, str]]:
             functools.partial(runs.train_and_score, task, method, setting, seed=1)
         )
         run(0)
-        seconds[method.removesuffix("-default"), f"{steps:,}"] = measuring.seconds(
-            lambda: run(steps)
-        )
+        seconds[method.removesuffix("-default"), f"{steps:,}"] = timing.seconds(lambda: run(steps))
         return run(steps)
 
     rows = language_model.race(score, plan.race.steps)
@@ -94,9 +83,9 @@ def race(plan: Plan) -> list[dict[str, str]]:
 
 def run(plan: Plan) -> dict[str, Any]:
     """All three parts."""
-    timed = dict.fromkeys(n for ours in plan.optimizers for n in (ours, interfaces.NEAREST[ours]))
+    timed = dict.fromkeys(n for ours in plan.optimizers for n in (ours, updates.NEAREST[ours]))
     return {
-        "machine": measuring.machine(),
+        "machine": timing.machine(),
         "difference from the CPU": {n: difference_from_the_cpu(n) for n in plan.optimizers},
         "milliseconds for an update": {n: update_milliseconds(n, plan.timed_model) for n in timed},
         "race": race(plan),
@@ -110,4 +99,4 @@ if __name__ == "__main__":
     print(text := json.dumps(run(TINY if tiny else FULL), indent=1))
     if not tiny:
         device = re.sub(r"\W+", "_", jax.devices()[0].device_kind.lower())
-        (Path(__file__).parent / "results" / f"accelerator_{device}.json").write_text(text + "\n")
+        (store.RESULTS / f"accelerator_{device}.json").write_text(text + "\n")

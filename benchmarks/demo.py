@@ -1,4 +1,4 @@
-"""Trains two Flax models with symoptax and with tuned Adam: `make demo`."""
+"""Two Flax models, trained with symoptax and with tuned Adam. `make demo` runs this."""
 
 import functools
 
@@ -7,8 +7,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks import measuring, tasks, training
-from benchmarks.race import search
+from benchmarks import tasks, training
+from benchmarks.harness import search, tables
 from benchmarks.race.methods import METHODS, Setting
 
 LABELS = {
@@ -30,13 +30,9 @@ def train(task: training.Task, method: str, setting: Setting, seed: int) -> tupl
 
 def best_run(task: training.Task, method: str) -> tuple[Setting, tuple[jax.Array, ...]]:
     """Every tuned method gets the same search of its rate, and is then run on a fresh seed."""
-
-    def score(setting: Setting) -> float:
-        return np.nan_to_num(float(train(task, method, setting, 0)[2]), nan=np.inf)
-
     setting = Setting(METHODS[method].rate or 0.0, 0.1, 0.0)
     if setting.rate:
-        setting = search.tune(score, setting, trials=8, axes=1).setting
+        setting = search.tune(lambda s: train(task, method, s, 0)[2], setting, 8, axes=1).setting
     return setting, train(task, method, setting, 1)
 
 
@@ -62,7 +58,7 @@ def main() -> None:
         )
     axes[0].legend()
     figure.savefig("demo.png", dpi=120)
-    print(measuring.table(rows), "\nThe loss curves are in demo.png.", sep="\n")
+    print(tables.table(rows), "\nThe loss curves are in demo.png.", sep="\n")
 
 
 if __name__ == "__main__":

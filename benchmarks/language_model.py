@@ -1,18 +1,17 @@
 """A transformer that reads Python's own library, so that a run of real size needs no download."""
 
 import collections
+import functools
 import re
 import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
-from benchmarks import models
+from benchmarks import models, tasks
+from benchmarks.harness import search
 from benchmarks.race.methods import UNTUNED, Setting
 from benchmarks.training import Task
 
@@ -58,43 +57,20 @@ def task(size: Size, files: int | None = None) -> Task:
     windows = np.random.default_rng(0).permutation(windows)
     held_out = min(_HELD_OUT_TOKENS // size.context, len(windows) // 10)
     model = models.Transformer(size.vocabulary, size.width, size.layers, max(size.width // 64, 1))
-
-    def init(key: jax.Array) -> optax.Params:
-        return model.init(key, jnp.zeros((1, size.context), int))["params"]
-
-    def loss(params: optax.Params, batch: jax.Array) -> jax.Array:
-        logits = model.apply({"params": params}, batch[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-
-    def sample(windows: jax.Array, key: jax.Array) -> jax.Array:
-        return windows[jax.random.randint(key, size.batch_size, 0, len(windows))]
-
-    parts = jax.device_put((windows[held_out:], windows[:held_out]))
-    return Task(*parts, init, loss, loss, size.steps, sample)
+    examples = windows[:, :-1], windows[:, 1:]
+    return tasks.classifier(model, examples, held_out, size.batch_size, size.steps)
 
 
 Score = Callable[[str, Setting, int], float]
 
 
-def bracket(score: Score, method: str, steps: int) -> dict[float, float]:
-    """A peer's loss by its rate, for as many rates as it takes to pass the best on both sides."""
-    start, losses = PEERS[method], {}
-    wanted = [0]
-    while wanted and len(losses) < _MOST_RATES:
-        setting = start._replace(rate=start.rate * _RATE_FACTOR ** wanted[0])
-        losses[wanted[0]] = score(method, setting, steps)
-        best = min(losses, key=losses.__getitem__)
-        wanted = [power for power in (best + 1, best - 1) if power not in losses]
-    return {start.rate * _RATE_FACTOR**power: losses[power] for power in sorted(losses)}
-
-
 def race(score: Score, steps: int) -> list[dict[str, str]]:
     """Each peer at a few rates, and untuned KSGD with the same steps and with half."""
-    found = [
-        (method, f"{rate:.2g}", steps, loss)
-        for method in PEERS
-        for rate, loss in bracket(score, method, steps).items()
-    ]
+    found = []
+    for method, start in PEERS.items():
+        loss_at = functools.partial(score, method, steps=steps)
+        losses = search.bracket_rate(loss_at, start, _RATE_FACTOR, _MOST_RATES)
+        found += [(method, f"{rate:.2g}", steps, loss) for rate, loss in losses.items()]
     for budget in (steps, steps // 2):
         found.append(("ksgd", "untuned", budget, score("ksgd-default", UNTUNED, budget)))
     return [

@@ -1,43 +1,44 @@
-"""`python -m benchmarks.scaling`: what a larger model costs in time."""
+"""How the time of an update grows with the model."""
 
 import functools
 import math
 
-import jax
-import jax.numpy as jnp
-import optax
+from benchmarks import updates
+from benchmarks.harness import tables
+from benchmarks.harness.store import Row, Store
 
-from benchmarks import interfaces, measuring
-
+STORE = Store("scaling", ("optimizer",), timed=True)
+OPTIMIZERS = ("sgd", "esgd", "svrg_cm", "clipped sgd", "psgd", "ksgd")
 LAYERS, WIDTH = 10, 256
 SIZES = {
     "base": (LAYERS, WIDTH),
     "10× the layers": (10 * LAYERS, WIDTH),
     "10× the parameters": (LAYERS, round(WIDTH * math.sqrt(10))),
 }
-OPTIMIZERS = ("sgd", "esgd", "sg_symp", "svrg_cm", "clipped sgd", "psgd", "sg_symp_adv", "rgd")
-OPTIMIZERS += ("adam", "muon", "ksgd")
-STEPS = 32  # KSGD is timed over enough steps to take in its fits.
 
 
-def growth(name: str) -> dict[str, str]:
+def growth(name: str) -> list[Row]:
     """The time of a step and of compilation, relative to the base model's."""
-    calls, compiling = {}, {}
-    for size, (layers, width) in SIZES.items():
-        shapes = [{"kernel": jnp.zeros((width, width)), "bias": jnp.zeros(width)}] * layers
-        grads = optax.tree.random_like(jax.random.key(0, impl="unsafe_rbg"), shapes)
-        jax.clear_caches()
-        stepper = interfaces.plain(interfaces.factory(name), jax.tree.map(jnp.copy, grads), grads)
-        compiling[size] = stepper.compile()
-        calls[size] = functools.partial(stepper.repeat, STEPS) if name == "ksgd" else stepper
-    times = measuring.interleaved(calls, rounds=3)
-    base, *larger = SIZES
+    steppers = {
+        size: updates.stepper(name, updates.random_tree([updates.dense(width, width)] * layers))
+        for size, (layers, width) in SIZES.items()
+    }
+    base, *larger = updates.costs(steppers, rounds=1 if name == "ksgd" else 5)
+    return [
+        {"size": row["name"]} | {k: row[f"{k}_s"] / base[f"{k}_s"] for k in ("step", "compile")}
+        for row in larger
+    ]
+
+
+def _cells(name: str) -> dict[str, str]:
     return {"optimizer": name} | {
-        size: f"{times[size] / times[base]:.1f} / {compiling[size] / compiling[base]:.1f}"
-        for size in larger
+        f"{cost}, at {row['size']}": f"{row[cost]:.1f}×"
+        for row in STORE.rows([name], functools.partial(growth, name))
+        for cost in ("step", "compile")
     }
 
 
 if __name__ == "__main__":
-    table = measuring.table([growth(name) for name in OPTIMIZERS])
-    measuring.publish("speed.md", "scaling", f"{table}\n\n{measuring.machine()}")
+    STORE.forget_if_asked(__doc__)
+    table = tables.table([_cells(name) for name in OPTIMIZERS])
+    tables.publish("speed.md", "scaling", table, STORE.machines())

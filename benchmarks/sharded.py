@@ -1,9 +1,10 @@
-"""`python -m benchmarks.sharded`: what an update holds and sends on a mesh.
+"""What KSGD's update holds and sends on a mesh.
 
 The figures come from compiling for simulated devices. Nothing is allocated or run.
 """
 
 import collections
+import functools
 import math
 import re
 from typing import Any, NamedTuple
@@ -15,8 +16,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import symoptax
-from benchmarks import measuring
+from benchmarks.harness import tables
+from benchmarks.harness.store import Row, Store
 
+STORE = Store("sharded", ("model", "devices"))
 _COLLECTIVE = re.compile(r"= (.*?) (all-[a-z-]+|collective-permute|reduce-scatter)\(")
 _ARRAY = re.compile(r"[a-z]+(\d+)\[([\d,]*)\]")
 
@@ -35,8 +38,8 @@ def transformer(
     layer = {name: weight(width, width) for name in ("query", "key", "value", "out")}
     layer |= {name: weight(*stack, width, hidden) for name in ("gate", "up")}
     layer |= {"down": weight(*stack, hidden, width), "norm": weight(width)}
-    tables = {"embedding": weight(vocabulary, width), "head": weight(width, vocabulary)}
-    return tables | {"layers": [layer] * layers}
+    ends = {"embedding": weight(vocabulary, width), "head": weight(width, vocabulary)}
+    return ends | {"layers": [layer] * layers}
 
 
 class Cost(NamedTuple):
@@ -112,25 +115,30 @@ MODELS = {
 }
 
 
-def row(model: str, devices: int) -> dict[str, str]:
-    """KSGD beside Adam."""
+def measure(model: str, devices: int) -> list[Row]:
+    """A row for each kind of collective in KSGD's program, with its memory beside Adam's."""
     params = transformer(mesh_of(devices), **MODELS[model])
     ours, adams = cost(symoptax.ksgd(), params), cost(optax.adam(1e-3), params)
-    sent = [
-        f"{len(sizes)} {kind}, {sum(sizes) / 1e6:,.0f} MB"
+    memory = {"ksgd_gb": ours.memory / 1e9, "ratio_to_adam": ours.memory / adams.memory}
+    return [
+        memory | {"collective": kind, "count": len(sizes), "received_mb": sum(sizes) / 1e6}
         for kind, sizes in sorted(ours.collectives.items())
     ]
+
+
+def _cells(model: str, devices: int) -> dict[str, str]:
+    rows = STORE.rows((model, devices), functools.partial(measure, model, devices))
     return {
         "model": model,
         "devices": str(devices),
-        "KSGD, GB": f"{ours.memory / 1e9:.2f}",
-        "Adam, GB": f"{adams.memory / 1e9:.2f}",
-        "ratio": f"{ours.memory / adams.memory:.2f}",
-        "KSGD's collectives": "; ".join(sent),
+        "memory, GB": f"{rows[0]['ksgd_gb']:.2f}",
+        "over Adam's": f"{rows[0]['ratio_to_adam']:.2f}×",
+        "received, GB": f"{sum(row['received_mb'] for row in rows) / 1e3:.1f}",
     }
 
 
 if __name__ == "__main__":
+    STORE.forget_if_asked(__doc__)
     jax.config.update("jax_num_cpu_devices", 64)
-    rows = [row(model, devices) for model in MODELS for devices in (8, 64)]
-    measuring.publish("scale.md", "sharded", measuring.table(rows))
+    rows = [_cells(model, devices) for model in MODELS for devices in (8, 64)]
+    tables.publish("scale.md", "sharded", tables.table(rows))

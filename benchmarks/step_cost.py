@@ -1,67 +1,54 @@
-"""The cost of PSGD's update beside its Optax peers: `python -m benchmarks.step_cost`."""
+"""The cost of PSGD's update, beside clipped Adam's and clipped SGD's."""
 
 import functools
 import math
 
 import jax
-import jax.numpy as jnp
 import optax
 
-import symoptax
-from benchmarks import measuring
+from benchmarks import updates
+from benchmarks.harness import tables
+from benchmarks.harness.store import Row, Store
 
-TREES = [(10**4, 2), (10**4, 20), (10**6, 2), (10**6, 100), (10**6, 1000)]
-TREES += [(25 * 10**6, 2), (25 * 10**6, 100), (25 * 10**6, 1000), (10**8, 200)]
-OPTIMIZERS = {
-    "psgd": symoptax.psgd(1e-3),
-    "adam": optax.chain(optax.clip_by_global_norm(5.0), optax.adam(1e-3)),
-    "sgd": optax.chain(optax.clip_by_global_norm(5.0), optax.sgd(1e-3, 0.9)),
+STORE = Store("step_cost", ("parameters", "leaves"), timed=True)
+TREES = [(10**4, 20), (10**6, 100), (10**6, 1000), (25 * 10**6, 100), (10**8, 200)]
+COLUMNS = {
+    "psgd_ms": "psgd, ms",
+    "adam_over_psgd": "speed-up on Adam",
+    "sgd_over_psgd": "speed-up on SGD",
+    "psgd_over_floor": "time / floor",
 }
 
 
-def dense_layers(size: int, leaves: int) -> list[jax.Array]:
-    """Kernels of several shapes, each with a bias."""
+def measure(size: int, leaves: int) -> list[Row]:
+    """On dense layers of several shapes."""
     side = math.sqrt(size / (leaves / 2))
-    ratios = [(1, 2, 0.5, 1.5)[index % 4] for index in range(leaves // 2)]
-    shapes = [(round(side * ratio), round(side / ratio)) for ratio in ratios]
-    return [jnp.full(s, 0.1, jnp.float32) for shape in shapes for s in (shape, shape[1:])]
-
-
-def apply(
-    optimizer: optax.GradientTransformation, params: list, state: optax.OptState, grads: list
-) -> tuple:
-    """The work that is timed."""
-    updates, state = optimizer.update(grads, state, params)
-    return optax.apply_updates(params, updates), state
-
-
-def measure(size: int, leaves: int) -> dict[str, str]:
-    """One row of the table."""
-    fresh = functools.partial(dense_layers, size, leaves)
-    grads = fresh()
-    steppers = {
-        name: measuring.Stepper(functools.partial(apply, tx), (fresh(), tx.init(grads)), grads)
-        for name, tx in OPTIMIZERS.items()
-    }
+    aspects = [(1, 2, 0.5, 1.5)[index % 4] for index in range(leaves // 2)]
+    grads = updates.random_tree([updates.dense(round(side * a), round(side / a)) for a in aspects])
+    steppers = {n: updates.stepper(n, grads) for n in ("psgd", "clipped adam", "clipped sgd")}
     # An addition in place moves three numbers per parameter. PSGD must move six: it reads the
     # gradient twice, and reads and writes the momentum and the parameter.
-    steppers["add"] = measuring.Stepper(lambda x, y: (optax.tree.add(x, y),), (fresh(),), grads)
-    compiling = {name: stepper.compile() for name, stepper in steppers.items()}
-    time = measuring.interleaved(steppers)
+    copy = optax.tree.zeros_like(grads)
+    steppers["add"] = updates.Stepper(lambda x, y: (optax.tree.add(x, y),), (copy,), (grads,))
+    psgd, adam, sgd, add = updates.costs(steppers, rounds=9)
     temporary = steppers["psgd"].step.memory_analysis().temp_size_in_bytes
-    return {
-        "parameters": f"{size:,}",
-        "leaves": f"{leaves:,}",
-        "psgd, ms": f"{1e3 * time['psgd']:.3g}",
-        "speed-up on Adam": f"{time['adam'] / time['psgd']:.2f}",
-        "speed-up on SGD": f"{time['sgd'] / time['psgd']:.2f}",
-        "time / floor": f"{time['psgd'] / (2 * time['add']):.2f}",
-        "temporary / largest leaf": f"{temporary / max(g.nbytes for g in grads):.2f}",
-        "compile, s": f"{compiling['psgd']:.2f}",
-        "Adam's compile, s": f"{compiling['adam']:.2f}",
+    row = {
+        "psgd_ms": 1e3 * psgd["step_s"],
+        "adam_over_psgd": adam["step_s"] / psgd["step_s"],
+        "sgd_over_psgd": sgd["step_s"] / psgd["step_s"],
+        "psgd_over_floor": psgd["step_s"] / (2 * add["step_s"]),
+        "temporary_over_largest_leaf": temporary / max(g.nbytes for g in jax.tree.leaves(grads)),
     }
+    return [row | {"psgd_compile_s": psgd["compile_s"], "adam_compile_s": adam["compile_s"]}]
+
+
+def _cells(size: int, leaves: int) -> dict[str, str]:
+    (row,) = STORE.rows((size, leaves), functools.partial(measure, size, leaves))
+    cells = {title: f"{row[column]:.3g}" for column, title in COLUMNS.items()}
+    return {"parameters": f"{size:,}", "leaves": f"{leaves:,}"} | cells
 
 
 if __name__ == "__main__":
-    rows = [measure(*tree) for tree in TREES]
-    measuring.publish("speed.md", "step cost", f"{measuring.table(rows)}\n\n{measuring.machine()}")
+    STORE.forget_if_asked(__doc__)
+    table = tables.table([_cells(*tree) for tree in TREES])
+    tables.publish("speed.md", "step cost", table, STORE.machines())

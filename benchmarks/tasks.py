@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks import data, models
+from benchmarks import models
 from benchmarks.training import Task
 
 Batch = tuple[jax.Array, jax.Array]
@@ -57,7 +57,7 @@ def minibatched(
 
 
 def classifier(
-    model: nn.Module, examples: data.Examples, held_out: int, batch_size: int, steps: int
+    model: nn.Module, examples: tuple, held_out: int, batch_size: int, steps: int
 ) -> Task:
     """A minibatched task with the cross-entropy."""
     init, apply = linen(model, examples[0][:1])
@@ -72,17 +72,21 @@ def paper_model(layers: int) -> nn.Module:
 
 @functools.cache  # The same functions for every data set, so that each model compiles once.
 def _paper_task(layers: int) -> Task:
-    init, apply = linen(paper_model(layers), data.paper_points("moons", 2)[0][:1])
+    init, apply = linen(paper_model(layers), jnp.zeros((1, 2)))
     loss = functools.partial(cross_entropy, apply)
     return Task(None, None, init, loss, loss, 0)
 
 
 def paper(points: str = "moons", layers: int = 2, size: int = 5000, steps: int = 200) -> Task:
     """A task of the PSGD paper: full batch, and scored by training loss."""
+    from benchmarks import data  # Only here, so that the accelerator's study needs no pandas.
+
     examples = jax.device_put(data.paper_points(points, size))
     return dataclasses.replace(_paper_task(layers), data=examples, held_out=examples, steps=steps)
 
 
 def digits() -> Task:
     """An MLP on scikit-learn's digits."""
+    from benchmarks import data
+
     return classifier(models.MLP((64, 64, 10)), data.digits(), 360, 64, 300)

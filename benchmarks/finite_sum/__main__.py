@@ -1,75 +1,71 @@
-"""`python -m benchmarks.finite_sum [problem ...]` measures what the results lack, and reports.
+"""`minimize` beside specialised solvers, each at its best.
 
-Naming a problem times it again. The peers' searches are kept until their entry is deleted.
+`--again` searches and times `minimize` again, and only times the peers.
 """
 
-import collections
-import json
-import sys
+import functools
 import warnings
-from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
-from benchmarks import measuring
 from benchmarks.finite_sum import protocol
 from benchmarks.finite_sum.problems import DEVELOPMENT, PROBLEMS, SET_ASIDE
 from benchmarks.finite_sum.solvers import OURS, PEERS
+from benchmarks.harness import tables
+from benchmarks.harness.store import Row, Store
 
-FILE = Path(__file__).parents[1] / "results" / "finite_sum.json"
+SEARCHES = Store("finite_sum_peers", ("problem",))
+TIMES = Store("finite_sum", ("problem",), timed=True)
+_LARGE = 1e8  # Numbers. From here a first call is compared with the peers'.
+_COLUMNS = dict(zip(OURS, ("default", "at the target", "under `jit`"), strict=True))
+
+
+def measure(name: str) -> list[Row]:
+    """Times every solver that meets the target."""
+    problem = PROBLEMS[name]()
+    peers = SEARCHES.rows([name], functools.partial(protocol.search, problem, PEERS))
+    return protocol.time_all(name, problem, protocol.search(problem, OURS) + peers)
+
+
+def _times(name: str) -> dict[str, Row]:
+    return {row["solver"]: row for row in TIMES.rows([name], functools.partial(measure, name))}
+
+
+def _best_peer(name: str, cost: str = "seconds") -> Row:
+    return min(
+        (row for row in _times(name).values() if row["solver"] in PEERS), key=lambda row: row[cost]
+    )
+
+
+def _lead(name: str, ours: str, cost: str = "seconds") -> float:
+    return _best_peer(name, cost)[cost] / _times(name)[ours][cost]
 
 
 def _duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.{int(seconds < 0.01)}f} ms"
 
 
-def report(entries: dict[str, Any]) -> str:
+def _cells(name: str) -> dict[str, str]:
+    default, best = _times(name)["minimize"], _best_peer(name)
+    cells = {"problem": name, "size": "{rows:,}×{columns:,}".format(**default)}
+    cells["best peer"] = f"{best['solver']}, {_duration(best['seconds'])}"
+    cells |= {_COLUMNS[ours]: f"{_lead(name, ours):.2f}×" for ours in OURS if ours in _times(name)}
+    cells["first call"] = _duration(default["first_call"])
+    if default["numbers"] >= _LARGE:
+        cells["first call"] += f" ({_lead(name, 'minimize', 'first_call'):.2f}×)"
+    return cells
+
+
+def report(names: list[str]) -> str:
     """A row for each problem, with the leads over its best peer, and their geometric means."""
-    rows, leads = [], collections.defaultdict(list)
-    for name, entry in entries.items():
-        seconds = entry["seconds"]
-        best = min((solver for solver in seconds if solver in PEERS), key=seconds.get)
-        row = {"problem": name, "size": "{:,}×{:,}".format(*entry["shape"])}
-        row["best peer"] = f"{best}, {_duration(seconds[best])}"
-        for column, ours in zip(("default", "at the target", "under `jit`"), OURS, strict=True):
-            row[column] = f"{seconds[best] / seconds[ours]:.2f}×" if ours in seconds else None
-            leads[column] += [seconds[best] / seconds[ours]] if ours in seconds else []
-        first = entry["first_call"]
-        lead = min(first[solver] for solver in first if solver in PEERS) / first["minimize"]
-        large = entry["numbers"] >= 1e8
-        row["first call"] = _duration(first["minimize"]) + (f" ({lead:.2f}×)" if large else "")
-        rows.append(row)
-    means = {column: f"**{geometric_mean(values):.2f}×**" for column, values in leads.items()}
-    return measuring.table([*rows, {"problem": "geometric mean"} | means])
-
-
-def _save(results: dict[str, Any]) -> None:
-    FILE.write_text(json.dumps(results, indent=1) + "\n")
-
-
-def main(again: list[str]) -> None:
-    """Measures and publishes."""
-    warnings.simplefilter("ignore")  # Peers warn whenever a limit stops them.
-    results = json.loads(FILE.read_text()) if FILE.exists() else {}
-    for name, make in PROBLEMS.items():
-        entry = results.setdefault(name, {})
-        if "seconds" in entry and name not in again:
-            continue
-        print(f"== {name}", flush=True)
-        problem = make()
-        if "peers" not in entry:
-            entry |= {"shape": problem.x.shape, "peers": protocol.search(problem, PEERS)}
-            _save(results)
-        entry["numbers"] = problem.x.size
-        entry["ours"] = protocol.search(problem, OURS)
-        entry |= protocol.time_all(name, problem, entry["ours"] | entry["peers"])
-        entry["machine"] = measuring.machine()
-        _save(results)
-    for marker, names in {"set aside": SET_ASIDE, "development": DEVELOPMENT}.items():
-        table = report({name: results[name] for name in names})
-        machines = " ".join(sorted({results[name]["machine"] for name in names}))
-        measuring.publish("minimize-speed.md", marker, f"{table}\n\n{machines}")
+    means = {
+        column: f"**{geometric_mean(_lead(n, ours) for n in names if ours in _times(n)):.2f}×**"
+        for ours, column in _COLUMNS.items()
+    }
+    return tables.table([*map(_cells, names), {"problem": "geometric mean"} | means])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    TIMES.forget_if_asked(__doc__)
+    warnings.simplefilter("ignore")  # Peers warn whenever a limit stops them.
+    for marker, names in {"set aside": SET_ASIDE, "development": DEVELOPMENT}.items():
+        tables.publish("minimize-speed.md", marker, report(list(names)), TIMES.machines())

@@ -13,9 +13,10 @@ import jax
 import numpy as np
 
 import symoptax
-from benchmarks import measuring
 from benchmarks.finite_sum.problems import POINTWISE, PROBLEMS, Problem
 from benchmarks.finite_sum.solvers import OURS, PEERS, Fits
+from benchmarks.harness import timing
+from benchmarks.harness.store import Row
 
 GAP = 1e-5
 SOLVERS = OURS | PEERS
@@ -82,34 +83,35 @@ def least_effort(
     return enough, outcome[1]
 
 
-def search(problem: Problem, solvers: dict[str, Callable]) -> dict[str, dict[str, Any]]:
+def search(problem: Problem, solvers: dict[str, Callable]) -> list[Row]:
     """For each solver that applies, its best variant and effort, or how long it was given."""
     gap, found, best = judge(problem), {}, math.inf
     for name, variants in solvers.items():
         own = math.inf
         for variant, solve in variants(problem):
             limit = _FIRST_LIMIT if name in OURS else min(_FIRST_LIMIT, _PATIENCE * best, own)
-            found.setdefault(name, {"given_up_after": limit})
+            found.setdefault(name, {"variant": None, "effort": None, "given_up_after": limit})
             if (outcome := least_effort(solve, gap, limit)) and outcome[1] < own:
-                found[name], own = {"variant": variant, "effort": outcome[0]}, outcome[1]
+                effort, own = outcome
+                found[name] = {"variant": variant, "effort": effort, "given_up_after": None}
                 best = min(best, own)
-        print(name, found.get(name), f"{own:.3g} s", flush=True)
-    return found
+    return [{"solver": name} | choice for name, choice in found.items()]
 
 
-def _call(problem: Problem, solver: str, choice: dict[str, Any]) -> Callable[[], Fits]:
+def _call(problem: Problem, solver: str, choice: Row) -> Callable[[], Fits]:
     solve = next(f for variant, f in SOLVERS[solver](problem) if variant == choice["variant"])
     return functools.partial(solve, choice["effort"])
 
 
-def _first_call(name: str, solver: str, choice: dict[str, Any]) -> float:
-    return measuring.seconds(_call(PROBLEMS[name](), solver, choice))
+def _first_call(name: str, solver: str, choice: Row) -> float:
+    return timing.seconds(_call(PROBLEMS[name](), solver, choice))
 
 
-def time_all(name: str, problem: Problem, choices: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def time_all(name: str, problem: Problem, found: list[Row]) -> list[Row]:
     """Seconds once compiled, in turns, and for the JAX solvers' first calls in new processes."""
-    calls = {s: _call(problem, s, choice) for s, choice in choices.items() if "effort" in choice}
-    warm = measuring.interleaved(calls, rounds=5, pause=0.15)
+    choices = {choice["solver"]: choice for choice in found if choice["effort"]}
+    calls = {solver: _call(problem, solver, choice) for solver, choice in choices.items()}
+    warm = timing.interleaved(calls, rounds=5, pause=0.15)
     first = dict(warm)
     context = multiprocessing.get_context("spawn")
     for solver in calls.keys() & {"minimize", "optax.lbfgs"}:
@@ -118,4 +120,5 @@ def time_all(name: str, problem: Problem, choices: dict[str, dict[str, Any]]) ->
             with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
                 runs = [pool.submit(_first_call, name, solver, choices[solver]) for _ in range(3)]
                 first[solver] = statistics.median(run.result() for run in runs)
-    return {"seconds": warm, "first_call": first}
+    size = dict(zip(("rows", "columns"), problem.x.shape, strict=True), numbers=problem.x.size)
+    return [size | {"solver": s, "seconds": warm[s], "first_call": first[s]} for s in warm]

@@ -1,8 +1,8 @@
-"""`python -m benchmarks.paper` makes every table of docs/paper.md; name some to make only those."""
+"""The PSGD paper's experiments, with tuned baselines and five seeds."""
 
-import sys
+import argparse
 
-from benchmarks import measuring
+from benchmarks.harness import tables
 from benchmarks.paper import deep, shallow
 
 TABLES = {
@@ -12,8 +12,12 @@ TABLES = {
     "4.4": deep.section_4_4,
     "4.5": shallow.section_4_5,
     "B.3": shallow.appendix_b_3,
-    "sweeps": shallow.scan_against_vmap,
 }
 
-for name in sys.argv[1:] or TABLES:
-    measuring.publish("paper.md", name, TABLES[name]())
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", help=f"make only these of {', '.join(TABLES)}")
+names = parser.parse_args().names or list(TABLES)
+if not set(names) <= set(TABLES):
+    parser.error(f"choose from {', '.join(TABLES)}")
+for name in names:
+    tables.publish("paper.md", name, TABLES[name]())

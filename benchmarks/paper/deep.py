@@ -3,7 +3,7 @@
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks import measuring
+from benchmarks.harness import tables
 from benchmarks.paper.shallow import spread
 from benchmarks.race.methods import Setting
 from benchmarks.race.protocol import PAPER_TASKS, paper_scores
@@ -30,7 +30,7 @@ def _papers_adam(task: str) -> list[float]:
 
 def section_4_3() -> str:
     """Nine tasks under the paper's conditions, beside tuned Adam."""
-    return measuring.table(
+    return tables.table(
         [
             {
                 "task": task,
@@ -55,7 +55,7 @@ def nine_tasks() -> str:
         best = min(scores, key=lambda method: np.mean(scores[method]))
         cells = {method: spread(losses) for method, losses in scores.items()}
         rows.append({"task": task} | cells | {best: f"**{cells[best]}**"})
-    return measuring.table(rows)
+    return tables.table(rows)
 
 
 def section_4_4() -> str:
@@ -70,7 +70,7 @@ def section_4_4() -> str:
         (f"{m}, tuned", None, paper_scores(task, m)) for m in ("adamw", "sgd", "esgd", "ksgd")
     ]
     default = np.median(entries[0][2])
-    return measuring.table(
+    return tables.table(
         [
             {
                 "method (eta0, alpha, clip)": name,

@@ -12,8 +12,9 @@ import optax
 from tqdm import tqdm
 
 import symoptax
-from benchmarks import measuring, tasks, training
-from benchmarks.race import protocol, search
+from benchmarks import tasks, training
+from benchmarks.harness import search, tables
+from benchmarks.race import protocol
 from benchmarks.race.methods import METHODS, Setting
 
 SEEDS = np.array(protocol.PAPER_SEEDS)
@@ -24,11 +25,9 @@ GRID = list(itertools.product((0.5, 1.0, 1.5, 2.0), (0.3, 0.5, 0.7, 1.0), (2.0, 
 Build = Callable[[Setting, int], optax.GradientTransformation]
 
 
-@functools.partial(jax.jit, static_argnames=("build", "batched"))
-def sweep(
-    task: training.Task, build: Build, setting: Setting, seeds: jax.Array, batched: bool = False
-) -> jax.Array:
-    """The paper's four metrics for each seed, by `scan` or, if `batched`, by `vmap`."""
+@functools.partial(jax.jit, static_argnames="build")
+def sweep(task: training.Task, build: Build, setting: Setting, seeds: jax.Array) -> jax.Array:
+    """The paper's four metrics for each seed. On a CPU `vmap` is no quicker than this loop."""
 
     def metrics(seed: jax.Array) -> jax.Array:
         optimizer, key = build(setting, task.steps), jax.random.key(seed)
@@ -39,14 +38,14 @@ def sweep(
             [losses[-1], accuracy, 1 - losses[-1] / losses[0], norms.std() / norms.mean()]
         )
 
-    return jax.vmap(metrics)(seeds) if batched else jax.lax.map(metrics, seeds)
+    return jax.lax.map(metrics, seeds)
 
 
 def tuned(task: training.Task, build: Build, rate: float) -> np.ndarray:
     """The metrics at the best rate that a search from `rate` finds."""
 
     def score(setting: Setting) -> float:
-        return np.nan_to_num(float(sweep(task, build, setting, np.zeros(1, int))[0, 0]), nan=np.inf)
+        return sweep(task, build, setting, np.zeros(1, int))[0, 0]
 
     start = Setting(rate, 0.1, 0.0)
     return np.asarray(sweep(task, build, search.tune(score, start, 10, axes=1).setting, SEEDS))
@@ -77,7 +76,7 @@ def section_4_2() -> str:
     rows += [
         _row(method, "tuned", tuned(task, *METHODS[method][:2])) for method in tqdm(TUNED, "4.2")
     ]
-    return measuring.table(rows)
+    return tables.table(rows)
 
 
 def section_4_5() -> str:
@@ -106,7 +105,7 @@ def section_4_5() -> str:
                 "tuned rate": spread(best),
             }
         )
-    return measuring.table(rows)
+    return tables.table(rows)
 
 
 def sensitivity(seeds: np.ndarray = SEEDS, progress: bool = True) -> np.ndarray:
@@ -129,17 +128,6 @@ def appendix_b_3() -> str:
         _row(f"psgd {GRID[i]}", f"{name}: rank {order.index(i) + 1} of 64", results[i])
         for name, i in shown.items()
     ]
-    return measuring.table(
+    return tables.table(
         rows + [_row(method, "tuned", tuned(task, *METHODS[method][:2])) for method in TUNED]
-    )
-
-
-def scan_against_vmap() -> str:
-    """Why the sweeps use `scan`."""
-    task, build = tasks.paper(size=2000, steps=100), METHODS["paper-psgd"].build
-    run = functools.partial(sweep, task, build, Setting(1.0, 0.5, 5.0), SEEDS)
-    times = measuring.interleaved({"scan": run, "vmap": functools.partial(run, batched=True)})
-    return (
-        f"Five seeds of section 4.2 take {times['scan']:.2f} s under `scan` and "
-        f"{times['vmap']:.2f} s under `vmap`. {measuring.machine()}"
     )

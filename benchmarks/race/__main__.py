@@ -1,15 +1,12 @@
-"""`python -m benchmarks.race` makes the runs that `benchmarks/results` lacks, and reports."""
+"""How soon KSGD and its tuned peers reach the score of tuned AdamW."""
 
-import argparse
-
-from benchmarks import measuring
+from benchmarks.harness import tables
 from benchmarks.race import clock, report
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--quick", action="store_true", help="run and time the best settings again")
-times = clock.times(again=parser.parse_args().quick)
+clock.STORE.forget_if_asked(__doc__, "--quick")
 report.plot()
-measuring.publish("../README.md", "race", report.headline(times, "set aside"))
+tables.publish("../README.md", "race", report.headline("set aside"))
 for part in report.PARTS:
-    tables = report.headline(times, part), report.scores(part), report.details(times, part)
-    measuring.publish("race.md", part, "\n\n".join(tables))
+    tables.publish(
+        "race.md", part, report.headline(part), report.scores(part), report.details(part)
+    )

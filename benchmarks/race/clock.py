@@ -1,22 +1,21 @@
 """Wall time to the target: runs at each method's best setting and budget, taken in turn."""
 
 import functools
-import json
 import math
 from statistics import median
-from typing import Any
 
 import jax
 
-from benchmarks import measuring, zoo
+from benchmarks.harness import timing
+from benchmarks.harness.store import Row, Store
 from benchmarks.race import protocol, runs
 
-FILE = runs.FILE.with_name("race_times.json")
+STORE = Store("race_times", ("workload",), timed=True)
 _LONG_RUN = 10  # Seconds. Such a run is timed once.
 TIMED = ("adamw", "muon", "soap", "ksgd", "ksgd-default")
 
 
-def measure(workload: str) -> dict[str, float]:
+def measure(workload: str) -> list[Row]:
     """The median seconds over the fresh seeds, without compiling, initialising or scoring."""
     calls, samples = {}, {}
     for method in TIMED:
@@ -29,22 +28,18 @@ def measure(workload: str) -> dict[str, float]:
             calls[method] = (
                 run,
                 math.ceil(entry.steps),
-                measuring.seconds(functools.partial(run, 0, 0)),
+                timing.seconds(functools.partial(run, 0, 0)),
             )
     for seed in protocol.FRESH_SEEDS:
         for method, (run, steps, overhead) in calls.items():
             if max(samples.setdefault(method, []), default=0) < _LONG_RUN:
-                seconds = measuring.seconds(functools.partial(run, steps, seed))
+                seconds = timing.seconds(functools.partial(run, steps, seed))
                 samples[method].append(seconds - overhead)
     jax.clear_caches()
-    return {method: round(median(seconds), 5) for method, seconds in samples.items()}
+    return [{"method": method, "seconds": median(found)} for method, found in samples.items()]
 
 
-def times(again: bool) -> dict[str, Any]:
-    """The saved times, after measuring those that are missing, or all of them."""
-    saved = json.loads(FILE.read_text()) if FILE.exists() else {}
-    for workload in zoo.WORKLOADS:
-        if again or workload not in saved:
-            saved |= {workload: measure(workload), "machine": measuring.machine()}
-            FILE.write_text(json.dumps(saved, indent=1) + "\n")
-    return saved
+def times(workload: str) -> dict[str, float]:
+    """The seconds of each method that reached the target."""
+    rows = STORE.rows([workload], functools.partial(measure, workload))
+    return {row["method"]: row["seconds"] for row in rows}

@@ -10,38 +10,20 @@ import jax.numpy as jnp
 import optax
 
 import symoptax
+from benchmarks.harness.search import Setting
 from benchmarks.race.soap import scale_by_soap
 from symoptax._core.trees import by_name, leaf_name
+from symoptax._dynamics.schedules import rise_and_fall
 from symoptax._kronecker.routing import axes_of
 
 B2 = 0.99  # Runs are a few thousand steps at most, too short for Adam's 0.999.
 
 
-class Setting(NamedTuple):
-    """`friction` is (1 - β)/β for momentum β, so that every axis is a positive scale."""
-
-    rate: Any
-    friction: Any
-    decay: Any
-
-    @property
-    def beta(self) -> Any:
-        """The momentum."""
-        return 1 / (1 + self.friction)
-
-
 UNTUNED = Setting(0.0, 0.0, 0.0)
 
 
-def _schedule(rate: Any, steps: Any, final: float = 0.0) -> optax.Schedule:
-    """5% linear warm-up, then a line to `final` times the rate. `steps` may be traced."""
-
-    def schedule(count: Any) -> jax.Array:
-        rising = (count + 1) / (0.05 * steps)
-        falling = (steps - count) / (0.95 * steps)
-        return rate * jnp.minimum(jnp.minimum(rising, 1), final + (1 - final) * falling)
-
-    return schedule
+def _schedule(rate: Any, steps: Any) -> optax.Schedule:
+    return rise_and_fall(optax.constant_schedule(rate), steps)
 
 
 def _matrix_axes(params: optax.Params) -> dict[str, Any]:
@@ -89,7 +71,9 @@ def _muon(s: Setting, steps: Any, adam_outputs: bool = True) -> optax.GradientTr
 
 
 def _schedule_free(_: Setting, steps: Any) -> optax.GradientTransformation:
-    rate = _schedule(0.0025, steps, final=1.0)  # Its averaging takes the place of the decay.
+    def rate(count: Any) -> jax.Array:  # The same warm-up. Averaging takes the place of the decay.
+        return 0.0025 * jnp.minimum((count + 1) / (0.05 * steps), 1)
+
     rms = optax.scale_by_rms(0.999, eps_in_sqrt=False, bias_correction=True)
     return optax.contrib.schedule_free(optax.chain(rms, optax.scale_by_learning_rate(rate)), rate)
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.race import runs, search
+from benchmarks.harness import search
+from benchmarks.race import runs
 from benchmarks.race.methods import METHODS, UNTUNED, Setting
 
 TRIALS = 12

@@ -3,20 +3,19 @@
 import math
 from collections.abc import Callable, Iterable
 from statistics import geometric_mean
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 
-from benchmarks import measuring, zoo
-from benchmarks.race import protocol, runs
+from benchmarks import zoo
+from benchmarks.harness import tables
+from benchmarks.race import clock, protocol, runs
 from benchmarks.race.methods import CONTESTANTS
 
 PARTS = {"set aside": zoo.SET_ASIDE, "development": zoo.DEVELOPMENT}
 _PEERS = ("adamw", "muon", "soap")
 _LABELS = {"adamw": "AdamW", "muon": "Muon", "soap": "SOAP", "ksgd": "KSGD"}
 _LABELS |= {"ksgd-default": "KSGD, untuned", "schedule-free": "schedule-free", "prodigy": "Prodigy"}
-Times = dict[str, Any]
 
 
 def _steps(workload: str, method: str) -> float:
@@ -34,7 +33,7 @@ def _mean_lead(cost: Callable, workloads: Iterable[str], ours: str, peers: tuple
     return f"{geometric_mean(leads):.2f}×"
 
 
-def headline(times: Times, part: str) -> str:
+def headline(part: str) -> str:
     """KSGD's leads in steps and in time, as geometric means."""
     rows = []
     for ours, label in {"ksgd-default": "untuned", "ksgd": "tuned"}.items():
@@ -42,18 +41,18 @@ def headline(times: Times, part: str) -> str:
         for against, peers in {"AdamW": _PEERS[:1], "the best peer": _PEERS}.items():
             row[f"fewer steps than {against}"] = _mean_lead(_steps, PARTS[part], ours, peers)
         # There is a time only where the target was reached.
-        reached = [workload for workload in PARTS[part] if ours in times[workload]]
+        reached = [workload for workload in PARTS[part] if ours in clock.times(workload)]
         for against, peers in {"AdamW": _PEERS[:1], "the best peer": _PEERS}.items():
             row[f"sooner than {against}"] = _mean_lead(
-                lambda w, method: times[w].get(method, math.inf), reached, ours, peers
+                lambda w, method: clock.times(w).get(method, math.inf), reached, ours, peers
             )
         rows.append(row | {"reaches the target on": f"{len(reached)} of {len(PARTS[part])}"})
-    return measuring.table(rows)
+    return tables.table(rows)
 
 
 def scores(part: str) -> str:
     """Untuned KSGD beside tuned AdamW, with the full budget."""
-    return measuring.table(
+    return tables.table(
         [
             {
                 "workload": workload,
@@ -67,7 +66,7 @@ def scores(part: str) -> str:
     )
 
 
-def details(times: Times, part: str) -> str:
+def details(part: str) -> str:
     """Every method's steps and seconds to the target."""
 
     def cell(workload: str, method: str) -> str:
@@ -75,8 +74,8 @@ def details(times: Times, part: str) -> str:
         text = "never"
         if math.isfinite(entry.steps):
             text = f"{math.ceil(entry.steps):,}"
-        if method in times[workload]:
-            text += f" / {times[workload][method]:.2g} s"
+        if method in clock.times(workload):
+            text += f" / {clock.times(workload)[method]:.2g} s"
         return (
             text
             + "\\*" * (not entry.tuned.bracketed)
@@ -84,7 +83,7 @@ def details(times: Times, part: str) -> str:
         )
 
     rows = [{"workload": w} | {_LABELS[m]: cell(w, m) for m in CONTESTANTS} for w in PARTS[part]]
-    return f"{measuring.table(rows)}\n\n{times['machine']}"
+    return f"{tables.table(rows)}\n\n{clock.STORE.machines()}"
 
 
 def plot() -> None:
@@ -105,4 +104,4 @@ def plot() -> None:
     axis.grid(axis="y", color="0.92")
     axis.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(styles), frameon=False)
-    figure.savefig(measuring.DOCS / "race.png", dpi=110)
+    figure.savefig(tables.DOCS / "race.png", dpi=110)

@@ -1,0 +1,1 @@
+"""What every study shares: `search` tunes, `timing` times, `store` saves, and the rest report."""
