@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from typing import Any
 
 import jax
@@ -81,10 +80,11 @@ INTERFACES = {
     "mesh": _mesh,
     "eager": _eager,
 }
-# A framework's overhead shows only on the small model. KSGD on GPT-2 is in `large_models`.
+# The interfaces to time, by model and peer. A framework's overhead shows only beside a cheap update
+# on a small model. KSGD on GPT-2 is in `large_models`.
 PLAN = {
-    "small": (list(INTERFACES), ["sgd", "clipped sgd", "muon"]),
-    "GPT-2": (["jit", "mesh"], ["sgd", "clipped sgd"]),
+    "small": {"sgd": INTERFACES, "clipped sgd": INTERFACES, "muon": ["jit", "vmap", "mesh"]},
+    "GPT-2": {"sgd": ["jit", "mesh"], "clipped sgd": ["jit", "mesh"]},
 }
 
 
@@ -93,13 +93,13 @@ def measure(model: str, interface: str, peer: str) -> list[Row]:
     grads = updates.random_tree(updates.transformer(model))
     names = [peer, *(name for name in NEAREST if NEAREST[name] == peer)]
     steppers = {name: updates.stepper(name, grads, INTERFACES[interface]) for name in names}
-    return updates.costs(steppers, rounds=1 if interface == "eager" else 5)
+    return updates.costs(steppers, rounds=3 if peer == "muon" else 5)
 
 
 def ratios(model: str, cost: str) -> dict[str, dict[str, float]]:
     """Our cost over the peer's, by optimizer and by interface."""
     found: dict[str, dict[str, float]] = {}
-    for interface, peer in itertools.product(*PLAN[model]):
+    for peer, interface in ((p, i) for p, interfaces in PLAN[model].items() for i in interfaces):
         key = model, interface, peer
         theirs, *ours = STORE.rows(key, functools.partial(measure, *key))
         for row in ours if theirs[cost] else ():
@@ -112,7 +112,7 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2)
     titles = {"small": "18 thousand parameters", "GPT-2": "124 million parameters"}
     panels = {title: ratios(model, "step_s") for model, title in titles.items()}
-    plots.dots("interfaces.png", "time of an update, over the peer's", panels)
+    plots.dots("interfaces.png", "our time over the peer's (left is better)", panels)
     columns = {"time": "step_s", "compile time": "compile_s", "peak memory": "peak_bytes"}
     rows = [
         {"ours / the peer": pair}

@@ -8,7 +8,6 @@ from benchmarks.paper import deep, shallow
 TABLES = {
     "4.2": shallow.section_4_2,
     "4.3": deep.section_4_3,
-    "nine": deep.nine_tasks,
     "4.4": deep.section_4_4,
     "4.5": shallow.section_4_5,
     "B.3": shallow.appendix_b_3,

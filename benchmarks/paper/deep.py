@@ -1,7 +1,6 @@
 """Sections 4.3 and 4.4, whose runs are slow enough to be saved."""
 
 import numpy as np
-from tqdm import tqdm
 
 from benchmarks.harness import tables
 from benchmarks.paper.shallow import spread
@@ -19,8 +18,6 @@ _PRINTED_4_4 = {
     _DEFAULT._replace(friction=1.0): 0.052998,
     _DEFAULT._replace(decay=2.0): 0.052102,
 }
-_TUNED = ("adamw", "sgd", "psgd", "esgd", "muon on outputs too", "soap", "lbfgs")
-_TUNED += ("ksgd", "ksgd-default")
 
 
 def _papers_adam(task: str) -> list[float]:
@@ -29,7 +26,7 @@ def _papers_adam(task: str) -> list[float]:
 
 
 def section_4_3() -> str:
-    """Nine tasks under the paper's conditions, beside tuned Adam."""
+    """Nine tasks under the paper's conditions, and with the rates tuned."""
     return tables.table(
         [
             {
@@ -38,24 +35,12 @@ def section_4_3() -> str:
                 "PSGD, ours": spread(paper_scores(task, "paper-psgd", _DEFAULT)),
                 "Adam, paper": f"{adam:.4f}",
                 "its Adam, ours": spread(_papers_adam(task)),
+                "tuned PSGD": spread(paper_scores(task, "psgd")),
                 "tuned Adam": spread(paper_scores(task, "adamw")),
             }
-            for task, psgd, adam in zip(
-                tqdm(PAPER_TASKS, "4.3"), _PRINTED_PSGD, _PRINTED_ADAM, strict=True
-            )
+            for task, psgd, adam in zip(PAPER_TASKS, _PRINTED_PSGD, _PRINTED_ADAM, strict=True)
         ]
     )
-
-
-def nine_tasks() -> str:
-    """The same tasks with every method tuned. The best of each row is bold."""
-    rows = []
-    for task in tqdm(PAPER_TASKS, "tuned"):
-        scores = {method: paper_scores(task, method) for method in _TUNED}
-        best = min(scores, key=lambda method: np.mean(scores[method]))
-        cells = {method: spread(losses) for method, losses in scores.items()}
-        rows.append({"task": task} | cells | {best: f"**{cells[best]}**"})
-    return tables.table(rows)
 
 
 def section_4_4() -> str:
@@ -63,20 +48,17 @@ def section_4_4() -> str:
     task = "classification-6"
     entries = [
         (f"psgd {tuple(setting)}", printed, paper_scores(task, "paper-psgd", setting))
-        for setting, printed in tqdm(_PRINTED_4_4.items(), "4.4")
+        for setting, printed in _PRINTED_4_4.items()
     ]
     entries.append(("the paper's Adam", 0.051491, _papers_adam(task)))
-    entries += [
-        (f"{m}, tuned", None, paper_scores(task, m)) for m in ("adamw", "sgd", "esgd", "ksgd")
-    ]
-    default = np.median(entries[0][2])
+    entries.append(("tuned Adam", None, paper_scores(task, "adamw")))
     return tables.table(
         [
             {
                 "method (eta0, alpha, clip)": name,
-                "the paper": printed and f"{printed:.4f} ({printed / entries[0][1] - 1:+.1%})",
+                "the paper": printed and f"{printed:.4f}",
                 "ours": spread(ours),
-                "our median": f"{np.median(ours):.4f} ({np.median(ours) / default - 1:+.1%})",
+                "our median": f"{np.median(ours):.4f}",
             }
             for name, printed, ours in entries
         ]

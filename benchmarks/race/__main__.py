@@ -4,9 +4,9 @@ from benchmarks.harness import tables
 from benchmarks.race import clock, report
 
 clock.STORE.forget_if_asked(__doc__, "--quick")
-report.plot()
-tables.publish("../README.md", "race", report.headline("set aside"))
-for part in report.PARTS:
-    tables.publish(
-        "race.md", part, report.headline(part), report.scores(part), report.details(part)
-    )
+results = report.summary()
+for part, file in {"set aside": "race.png", "development": "race-development.png"}.items():
+    report.plot(own := results.loc[part], file)
+    tables.publish("race.md", part, report.headline(own), report.losses(own))
+tables.publish("race.md", "machine", clock.STORE.machines())
+tables.publish("../README.md", "race", report.headline(results.loc["set aside"], ("ksgd-default",)))

@@ -137,7 +137,7 @@ CONTESTANTS = {
     "ksgd-default": Method(lambda _, steps: symoptax.ksgd(total_steps=steps)),
 }
 VARIANTS = {
-    "muon on outputs too": Method(functools.partial(_muon, adam_outputs=False), 0.02),
+    "muon on outputs too": Method(functools.partial(_muon, adam_outputs=False)),
     "soap every 2": Method(_soap, options={"refresh_every": 2}),
     "soap every 40": Method(_soap, options={"refresh_every": 40}),
 }
@@ -146,7 +146,6 @@ VARIANTS = {
 # of a setting as eta0, alpha and clip. Its SGD multiplies by the rate twice.
 PAPER_METHODS = {
     "psgd": Method(_psgd, 0.4, decay=0.01),
-    "lbfgs": Method(lambda *_: optax.lbfgs()),
     "sgd": Method(_sgd, 0.4),
     "svrg_cm": Method(lambda s, n: symoptax.svrg_cm(_schedule(s.rate, n), momentum=s.beta), 0.4),
     "esgd": Method(_esgd, 0.4),

@@ -113,5 +113,5 @@ def paper_scores(workload: str, method: str, setting: Setting | None = None) -> 
     steps = runs.task(workload).steps - 1
     if setting is None:
         score, start = _objective(workload, method, steps), _start(workload, method)
-        setting = search.tune(score, start, PAPER_TRIALS, axes=1).setting if start.rate else UNTUNED
+        setting = search.tune(score, start, PAPER_TRIALS, axes=1).setting
     return [runs.score(workload, method, setting, steps, seed) for seed in PAPER_SEEDS]
