@@ -16,13 +16,14 @@ validation:
   anchors: warn
   omitted_files: warn
 nav:
-  - index.md
-  - recipes.md
-  - ksgd.md
-  - scale.md
-  - minimize.md
-  - finite-sums.md
-  - api.md
-  - Benchmarks: [race.md, minimize-speed.md, speed.md]
+  - Choosing: index.md
+  - From AdamW or Muon: switching.md
+  - Recipes: recipes.md
+  - KSGD: ksgd.md
+  - Large models: scale.md
+  - minimize: minimize.md
+  - Variance reduction: finite-sums.md
+  - API: api.md
+  - Benchmarks: [race.md, minimize-speed.md, speed.md, benchmarks.md]
   - The papers: [paper.md, theorems.md]
-  - architecture.md
+  - Architecture: architecture.md
