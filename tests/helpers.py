@@ -46,6 +46,12 @@ def build(name, **options):
     return factory(rate, **options)
 
 
+def settling(name, steps):
+    """At a constant rate some optimizers circle the minimum, at a distance set by rounding."""
+    factory, rate = OPTIMIZERS[name]
+    return factory(optax.linear_schedule(rate, rate / 10, steps))
+
+
 def example_params(dtype=jnp.float32):
     rng = np.random.default_rng(0)
     return {
@@ -88,6 +94,12 @@ def run(optimizer, params, steps, value_fn=loss, state=None):
     return jax.lax.scan(
         lambda carry, _: (step(optimizer, *carry, value_fn), None), (params, state), length=steps
     )[0]
+
+
+def long_loop(steps, body, carry):
+    """`fori_loop`, with the optimisation that conftest.py turns off."""
+    loop = functools.partial(jax.lax.fori_loop, 0, steps, body)
+    return jax.jit(loop, compiler_options={"xla_backend_optimization_level": 2})(carry)
 
 
 @functools.cache

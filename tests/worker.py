@@ -8,7 +8,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from flax import serialization
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -33,6 +32,8 @@ def after(name, steps):
 
 
 def save_and_die(folder):
+    import orbax.checkpoint as ocp  # Slow to import, and the other task has no need of it.
+
     carries = {name: after(name, 3) for name in OPTIMIZERS}
     (folder / "flax").write_bytes(serialization.to_bytes(carries))
     with ocp.StandardCheckpointer() as checkpointer:

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import symoptax
 from symoptax import geometry, kinetic, ksgd
 from symoptax.kinetic import Route
-from tests.helpers import assert_close, first_update, run
+from tests.helpers import assert_close, first_update, long_loop, run
 
 ROWS, COLUMNS = 12, 6
 MASS = symoptax.symplectic_momentum(0.5, 0.5, kinetic=kinetic.kronecker())
@@ -217,7 +217,7 @@ def test_100_000_steps_with_a_dead_layer_and_dead_rows():
         ksgd(1.0, fit_every=1),
         dict.fromkeys(("dead", "live"), jnp.eye(ROWS, COLUMNS)),
     )
-    state = jax.lax.fori_loop(0, 100_000, body, optimizer.init(grads))
+    state = long_loop(100_000, body, optimizer.init(grads))
     chex.assert_tree_all_finite(state)
     (both,) = optax.tree.get(state, "mass").values()
     for factor, side in zip(both[:2], (ROWS, COLUMNS), strict=True):

@@ -24,6 +24,7 @@ from tests.helpers import (
     loss,
     reference,
     run,
+    settling,
     start,
     step,
 )
@@ -53,8 +54,7 @@ def test_no_exported_optimizer_is_missing():
 
 @every_optimizer
 def test_minimises(name):
-    factory, rate = OPTIMIZERS[name]
-    optimizer, params = factory(optax.linear_schedule(rate, rate / 10, 300)), example_params()
+    optimizer, params = settling(name, 300), example_params()
     assert isinstance(optimizer, optax.GradientTransformationExtraArgs)
     assert loss(run(optimizer, params, 300)[0]) < 0.01 * loss(params)
 

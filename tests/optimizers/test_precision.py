@@ -10,12 +10,13 @@ from flax.training.dynamic_scale import DynamicScale
 import symoptax
 from tests.helpers import (
     OPTIMIZERS,
-    build,
     every_optimizer,
     example_params,
     gradient,
+    long_loop,
     loss,
     run,
+    settling,
     start,
 )
 
@@ -23,9 +24,9 @@ from tests.helpers import (
 @every_optimizer
 def test_half_precision_parameters_train(name):
     params = {"a": example_params(jnp.bfloat16), "b": example_params(jnp.float16)}
-    trained, _ = run(build(name), params, 300)
+    trained, _ = run(settling(name, 300), params, 300)
     chex.assert_trees_all_equal_dtypes(trained, params)
-    assert loss(trained) < 0.02 * loss(params)
+    assert loss(trained) < 0.01 * loss(params)
 
 
 def scale_gradient(tree, scale):
@@ -36,7 +37,7 @@ def scale_gradient(tree, scale):
 
 @every_optimizer
 def test_dynamic_scale_with_float32_master_weights(name):
-    optimizer, params = optax.apply_if_finite(build(name), 100), example_params()
+    optimizer, params = optax.apply_if_finite(settling(name, 400), 100), example_params()
 
     def half_loss(params):
         return loss(optax.tree.cast(params, jnp.float16))
@@ -56,7 +57,7 @@ def test_dynamic_scale_with_float32_master_weights(name):
     (trained, _, _), finite = jax.lax.scan(body, first, length=400)
     assert not finite[0]
     assert finite[-1]
-    assert loss(trained) < 0.02 * loss(params)
+    assert loss(trained) < 0.01 * loss(params)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -76,7 +77,7 @@ def test_a_million_steps_with_nan_inf_and_spikes(name):
         updates, state = optimizer.update(grads, state, params, value_fn=loss)
         return optax.apply_updates(params, updates), state
 
-    trained, state = jax.lax.fori_loop(0, steps, body, (params, start(optimizer, params)))
+    trained, state = long_loop(steps, body, (params, start(optimizer, params)))
     chex.assert_tree_all_finite((trained, state))
     assert state.total_notfinite > 1400
     assert loss(trained) < 0.01 * loss(params)
