@@ -23,7 +23,9 @@ def _mark_ratios(axis: plt.Axes, values: np.ndarray) -> float:
     axis.set_xticks(2**powers, [f"{Fraction(2**power)}×" for power in powers])
     axis.axvline(1, color="k", linewidth=0.8)
     margin = (high / low) ** 0.05
+    axis.set_xlim(low / margin, high * margin)
     if (values == 0).any():
+        axis.set_xlim(left=low / margin**3)
         axis.axvspan(low / margin**3, low / margin, color="0.9", linewidth=0)
         axis.text(low / margin**2, -0.55, "never", ha="center", va="bottom", size=9)
     return low / margin**2
