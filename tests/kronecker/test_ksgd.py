@@ -342,3 +342,38 @@ def test_lanes_of_a_vmap_keep_their_own_times_to_fit():
     together = jax.vmap(lambda gap: feed(ksgd(fit_every=gap), history)[0]["kernel"])(gaps)
     for lane, gap in zip(together, gaps, strict=True):
         assert_close(lane, feed(ksgd(fit_every=gap), history)[0]["kernel"])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def steps_with_a_fit(optimizer, start):
+    """Which of 1,000 steps from a count change the factors of a 16×4 matrix."""
+
+    def body(state, count):
+        after = optimizer.update(jax.random.normal(jax.random.key(count), (16, 4)), state)[1]
+        old, new = (optax.tree.get(x, "mass")["root"].left for x in (state, after))
+        return after, jnp.any(old != new)
+
+    state = optax.tree.set(optimizer.init(jnp.zeros((16, 4))), count=start)
+    return jax.lax.scan(body, state, jnp.arange(1000))[1]
+
+
+@pytest.mark.parametrize("start", [0, 10_000, 10**7])
+def test_fits_grow_rare_with_the_root_of_the_step_and_are_evenly_spaced(start):
+    gaps = np.clip(np.sqrt(16 * (start + np.arange(1, 1001))) / 45, 1, 32)
+    assert_allclose(np.cumsum(steps_with_a_fit(DENSE, start)), np.cumsum(1 / gaps), 0.02, 3)
+
+
+def test_fit_every_sets_the_mean_gap_and_keeps_to_no_period():
+    [fits] = np.nonzero(steps_with_a_fit(ksgd(fit_every=8), 0))
+    assert abs(len(fits) - 1000 / 8) <= 2
+    assert np.bincount(fits % 8).max() < 25
+
+
+def test_a_fit_keeps_a_factor_clear_of_singularity():
+    """Rounding alone could make an eigenvalue of 1e-12 negative, and the layer would climb."""
+    grads, energy = jnp.eye(3).at[2, 2].set(0), kinetic.kronecker()
+    [(key, mass)] = energy.init(grads).items()
+    thin = mass._replace(left=jnp.diag(jnp.array([1, 1, 1e-12])).reshape(mass.left.shape))
+    fitted = jax.jit(energy.adapt)({key: thin}, grads, 0 * grads, jnp.int32(0))[key]
+    least, _, most = np.linalg.eigvalsh(np.float64(fitted.left).reshape(3, 3))
+    assert 4 < least / most / np.finfo(np.float32).eps < 16

@@ -1,6 +1,7 @@
 """What an accelerator would be asked to do, and what its rounding would do to training."""
 
 import re
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,9 @@ import optax
 import pytest
 
 import symoptax
-from benchmarks import accelerator
+from benchmarks import accelerator, updates
 from symoptax._core import norms
-from symoptax._kronecker import masses
-from tests.helpers import build, example_params
+from tests.helpers import assert_close, build, every_optimizer, example_params, reference, run
 
 
 def for_a_gpu(optimizer):
@@ -48,17 +48,32 @@ def test_the_norm_without_a_branch_is_right(unit, monkeypatch):
     np.testing.assert_allclose(np.sqrt(float(squared)) / float(scale), 200 * unit, rtol=1e-5)
 
 
+@every_optimizer
+def test_an_export_for_accelerators_is_portable_and_takes_the_same_step(name):
+    optimizer, params = build(name), example_params()
+    with jax.enable_x64():  # Without it there could be no float64 to find.
+        advance = jax.jit(lambda params: run(optimizer, params, 4)[0])
+        exported = jax.export.export(advance, platforms=["cuda", "tpu", "cpu"])(params)
+        assert_close(exported.call(params), reference(name))
+    program = exported.mlir_module()
+    assert not re.findall(r"tensor<(?:\d+x)+f64>", program)
+    assert set(re.findall(r"custom_call @(\w+)", program)) <= {"Sharding"}
+
+
 def test_factors_are_applied_roughly_and_fitted_in_float32():
-    mass, tile = masses.KroneckerMass.create(jnp.array([[3, 0]] * 2), [3, 3], "float32"), jnp.eye(3)
+    energy, tile = symoptax.kinetic.kronecker(), jnp.eye(3)
 
-    def precisions(method, *args, **options):
+    def precisions(function, *args):
         with jax.default_matmul_precision(None):
-            program = jax.jit(lambda *a: method(*a, **options)).lower(tile, jnp.eye(2), *args)
-        return re.findall(r"dot_general.*precision = \[(\w+)", program.as_text())
+            program = jax.jit(function).lower(*args).as_text()
+        return Counter(re.findall(r"dot_general.*precision = \[(\w+, \w+)\]", program))
 
-    assert precisions(mass.move, adapt=True) == ["DEFAULT"] * 2
-    # Only the two products of the power iteration, which sets a bound, may be rough.
-    assert [name for name in precisions(mass.fit, 0.1) if name != "HIGHEST"] == ["DEFAULT"] * 2
+    rough, exact, mass = "DEFAULT, DEFAULT", "HIGHEST, HIGHEST", energy.init(tile)
+    assert precisions(energy.velocity, tile, mass) == {rough: 2}
+    # A step applies both factors, and bounds the fit by a power iteration. The rest is the fit.
+    step = precisions(energy.adapted_velocity, tile, mass, tile, tile, jnp.int32(0))
+    assert step == {rough: 2 + 2, exact: 10}
+    assert precisions(symoptax.ksgd().init, tile).keys() == {exact}
 
 
 def test_factors_applied_in_tf32_or_bfloat16_train_as_well(monkeypatch):
@@ -72,12 +87,12 @@ def test_factors_applied_in_tf32_or_bfloat16_train_as_well(monkeypatch):
         return jnp.stack([jax.lax.reduce_precision(x, 8, n) for n in (23, 10, 7)])[lane["format"]]
 
     def matmul(*operands, precision=None):
-        return exact(*map(rounded, operands)) if precision == "default" else exact(*operands)
+        return exact(*operands) if precision == "highest" else exact(*map(rounded, operands))
 
     def step(carry, x):
         w, state = carry
-        updates, state = optimizer.update(x.T @ (x @ (w - truth)), state, w)
-        return (optax.apply_updates(w, updates), state), None
+        steps, state = optimizer.update(x.T @ (x @ (w - truth)), state, w)
+        return (optax.apply_updates(w, steps), state), None
 
     @jax.jit
     def error(x, number_format):
@@ -91,9 +106,17 @@ def test_factors_applied_in_tf32_or_bfloat16_train_as_well(monkeypatch):
     assert max(tf32, bfloat16) < 2 * float32 < 0.01
 
 
-def test_the_benchmark_at_a_tiny_size():
+def test_the_benchmark_at_a_tiny_size_finds_a_device_whose_steps_are_too_long(monkeypatch):
+    (cpu, stand_in, *_), factory = jax.devices("cpu"), updates.factory
+
+    def faulty_factory(name):
+        error = 1.01 if jax.config.jax_default_device == stand_in else 1
+        return lambda rate: factory(name)(error * rate)
+
+    monkeypatch.setattr(jax, "devices", lambda backend=None: [cpu if backend else stand_in])
+    monkeypatch.setattr(updates, "factory", faulty_factory)
     results = accelerator.run(accelerator.TINY)
-    assert max(results["difference from the CPU"].values()) < 1e-3
-    assert min(results["milliseconds for an update"].values()) > 0
+    assert results["difference from the CPU"] == {"psgd": pytest.approx(0.01, rel=0.01)}
+    assert results["milliseconds for an update"].keys() == {"psgd", "clipped sgd"}
     losses = [float(row["held-out loss"]) for row in results["race"]]
     assert min(losses) < 0.8 * np.log(accelerator.TINY.race.vocabulary)

@@ -253,13 +253,3 @@ def test_updates_are_finite_and_odd_in_the_gradients(name):
 def test_a_bad_rate_is_rejected(name, rate):
     with pytest.raises(ValueError, match=r"`learning_rate` must be .*\[0, inf\)"):
         OPTIMIZERS[name][0](rate)
-
-
-@every_optimizer
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowers_for_accelerators(name, platform):
-    optimizer, params = build(name), example_params(jnp.bfloat16)
-    advance = jax.jit(lambda: jax.tree.leaves(step(optimizer, params, optimizer.init(params))))
-    exported = jax.export.export(advance, platforms=[platform])()
-    assert exported.platforms == (platform,)
-    assert "f64" not in exported.mlir_module()

@@ -86,13 +86,19 @@ def test_total_steps_brings_a_warm_up_and_a_decay():
     t = np.arange(1, 111)
     expected = 2 * np.clip(np.minimum(t / 5, (101 - t) / 95), 0, 1)
     assert_allclose(rates(ksgd(2.0, total_steps=100), 110)[1], expected, atol=1e-6)
-    default = rates(ksgd(total_steps=100), 110)[1]
-    assert (np.diff(default[:101]) < 0).all()
-    assert not default[100:].any()
     injected = optax.inject_hyperparams(ksgd)(total_steps=100)
     assert_close(
         *(run(tx, example_params(), 5, loss)[0] for tx in (injected, ksgd(total_steps=100)))
     )
+
+
+def test_the_default_rates():
+    t = np.arange(1, 3011)
+    assert_allclose(rates(ksgd(), 3010)[1], 0.06 / np.sqrt(1 + t / 10), rtol=1e-5)
+    left = np.clip((3001 - t) / 3000, 0, 1)
+    landing = left * (1.15 * left / (left + 0.15)) ** 2
+    expected = 0.06 * landing / ((1 + t / 50) * (1 + t / 10_000)) ** 0.25
+    assert_allclose(rates(ksgd(total_steps=3000), 3010)[1], expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("rate", [None, 0.05])
