@@ -81,7 +81,7 @@ class _DeepFm(nn.Module):
 
 
 def click_model() -> Task:
-    """Guo et al.'s DeepFM, with tables that start near zero, on clicks from six generated fields."""
+    """Guo et al.'s DeepFM, whose tables start near zero, on clicks from six generated fields."""
     rng, values, size = np.random.default_rng(0), 200, 200_000
     popularity = 1 / np.arange(3, values + 3)
     fields = rng.choice(values, (size, 6), p=popularity / popularity.sum()) + values * np.arange(6)

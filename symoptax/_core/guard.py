@@ -1,5 +1,6 @@
 """The boundary between input as users pass it and the tidy trees that the pieces work on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ import optax
 
 from symoptax._core import trees
 from symoptax._core.trees import Tree
+
+Check = Callable[[Tree, Tree], None]
 
 
 def check_gradients(grads: Tree, like: Tree) -> None:
@@ -31,7 +34,7 @@ def check_gradients(grads: Tree, like: Tree) -> None:
     jax.tree.map_with_path(check, grads, like, is_leaf=trees.is_none)
 
 
-def tidy_gradients(grads: Tree, params: Tree | None) -> Tree:
+def tidy_gradients(grads: Tree, params: Tree | None, check: Check = check_gradients) -> Tree:
     """Floating arrays for the leaves that train, and None for the rest."""
 
     def tidy(grad: Any, param: Any) -> jax.Array | None:
@@ -45,7 +48,7 @@ def tidy_gradients(grads: Tree, params: Tree | None) -> Tree:
 
     tidied = jax.tree.map(tidy, grads, grads if params is None else params, is_leaf=trees.is_none)
     if params is not None:
-        check_gradients(tidied, params)
+        check(tidied, params)
     return tidied
 
 
@@ -56,10 +59,13 @@ def _standstill(leaf: Any) -> jax.Array | None:
     return jnp.zeros_like(leaf) if numeric else None
 
 
-def guarded(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+def guarded(
+    inner: optax.GradientTransformation, check: Check = check_gradients
+) -> optax.GradientTransformationExtraArgs:
     """Lets `inner` assume floating arrays of the right shapes, and None for all else.
 
     Updates come back in their gradient's dtype, and as zeros for leaves that do not train.
+    `check(grads, params)` rejects shapes that do not fit.
     """
     inner = optax.with_extra_args_support(inner)
 
@@ -72,7 +78,7 @@ def guarded(inner: optax.GradientTransformation) -> optax.GradientTransformation
         params: optax.Params | None = None,
         **extra_args: Any,
     ) -> tuple[optax.Updates, optax.OptState]:
-        grads = tidy_gradients(updates, params)
+        grads = tidy_gradients(updates, params, check)
         moving = None if params is None else trees.trainable(trees.restrict(params, grads))
         # Hyperparameters may be traced in any dtype. Every result is cast back.
         with jax.numpy_dtype_promotion("standard"):

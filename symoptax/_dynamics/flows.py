@@ -1,4 +1,4 @@
-"""The three flows, and the words in them that make up the methods.
+"""The flows, and the splittings that compose them into the methods.
 
 Like `optax.trace`, momentum keeps the gradient's sign: it is minus the papers' p, and the
 displacement is minus the step.
@@ -7,11 +7,13 @@ displacement is minus the step.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from symoptax._core import trees
 from symoptax._core.arguments import Scalar
 from symoptax._core.trees import Tree
+from symoptax._dynamics import gauss_newton
 
 
 class Particle(NamedTuple):
@@ -22,9 +24,9 @@ class Particle(NamedTuple):
     """
 
     momentum: Tree
-    grads: Tree
-    mass: Any
-    velocity: Callable[["Particle"], tuple[Tree, Any]]
+    grads: Tree = None
+    mass: Any = None
+    velocity: Callable[["Particle"], tuple[Tree, Any]] = lambda self: (self.momentum, None)
     displacement: Tree = None
     kept: Tree = None
 
@@ -36,6 +38,16 @@ class Particle(NamedTuple):
         """The flow of the loss. It preserves the form."""
         return self._replace(momentum=trees.add_scaled(self.momentum, size, self.grads))
 
+    def kick_implicitly(
+        self, at: gauss_newton.Linearisation, damping: jax.Array
+    ) -> tuple["Particle", jax.Array]:
+        """A backward step on the linearised loss, which does not preserve the form.
+
+        It also returns the roughness of the residuals, which the solve finds at no cost.
+        """
+        change, roughness = gauss_newton.least_change(self.momentum, at, damping)
+        return self._replace(grads=change).kick(1.0), roughness
+
     def drift(self, size: Scalar | None = None) -> "Particle":
         """The flow of the kinetic energy, for unit time by default. It preserves the form."""
         move, mass = self.velocity(self)
@@ -44,7 +56,7 @@ class Particle(NamedTuple):
         return self._replace(displacement=move, mass=mass)
 
 
-Word = Callable[[Particle, Scalar, Scalar], Particle]
+Splitting = Callable[[Particle, Scalar, Scalar], Particle]
 
 
 def euler(particle: Particle, size: Scalar, decay: Scalar) -> Particle:

@@ -1,4 +1,4 @@
-"""Turns a word in the flows into an Optax transformation that keeps a momentum."""
+"""Turns a splitting of the flows into an Optax transformation that keeps a momentum."""
 
 import functools
 from typing import Any, NamedTuple
@@ -53,17 +53,17 @@ def nothing_unfinished(momentum: Tree) -> jax.Array:
 
 
 def integrator(
-    word: flows.Word,
+    splitting: flows.Splitting,
     step_size: optax.Schedule,
     decay: optax.Schedule,
     *,
-    closing: flows.Word | None = None,
+    closing: flows.Splitting | None = None,
     kinetic: Kinetic = NEWTONIAN,
     restart: bool = False,
     axis_name: AxisName = None,
     momentum_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Applies `word` at each step, after the `closing` of the step before; emits minus the move."""
+    """Applies `splitting` at each step, after the `closing` of the last; emits minus the move."""
     stored_dtype = arguments.floating_dtype("momentum_dtype", momentum_dtype)
 
     def init(params: optax.Params) -> MomentumState:
@@ -96,14 +96,15 @@ def integrator(
 
         start = flows.Particle(trees.restrict(state.momentum, grads), grads, mass, velocity)
         if closing and unfinished is not None:
-            start = closing(start, unfinished[0], unfinished[1])
+            last_size, last_beta = unfinished
+            start = closing(start, last_size, last_beta)
             unfinished = jnp.array([size, beta], unfinished.dtype)
         particle = start
         if restart:
             uphill = norms.inner(grads, velocity(start)[0], axis_name) < 0
             # The barrier keeps XLA from compiling the whole sum into the kernel of every leaf.
             particle = start.damp(jax.lax.optimization_barrier(jnp.where(uphill, 0.0, 1.0)))
-        particle = word(particle, size, beta)
+        particle = splitting(particle, size, beta)
 
         momentum = trees.overlay(particle.momentum, state.momentum)
         after = MomentumState(
@@ -156,12 +157,12 @@ def symplectic_momentum(
             f"`kinetic` must be a `symoptax.kinetic.Kinetic`, but is {kinetic!r}. "
             "Call the function that makes it, as in `kinetic=relativistic()`."
         )
-    word: flows.Word = flows.euler
+    splitting: flows.Splitting = flows.euler
     if nesterov is not False:
         share = arguments.number("nesterov", nesterov, 1)
-        word = functools.partial(flows.look_ahead, share=share)
+        splitting = functools.partial(flows.look_ahead, share=share)
     return integrator(
-        word,
+        splitting,
         arguments.schedule("kick", kick),
         arguments.schedule("decay", decay, 1),
         kinetic=kinetic,

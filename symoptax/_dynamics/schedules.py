@@ -34,6 +34,18 @@ def friction(alpha: Scalar, step_size: optax.Schedule) -> optax.Schedule:
     return lambda count: jnp.clip(1 - alpha * step_size(count), 0, 1)
 
 
+def horizon(
+    total_steps: jax.typing.ArrayLike, learning_rate: optax.ScalarOrSchedule | None
+) -> Scalar:
+    """Checks `total_steps`, and that it does not come with a schedule that it would compound."""
+    if callable(learning_rate):
+        raise ValueError(
+            "`total_steps` brings a schedule of its own. Choose one: pass a schedule as "
+            "`learning_rate`, or pass `total_steps` with a number or no rate."
+        )
+    return arguments.number("total_steps", total_steps, low=1)
+
+
 def rise_and_fall(peak: optax.Schedule, total_steps: Scalar) -> optax.Schedule:
     """5% linear warm-up, then linear decay. Unlike Optax's, it takes a traced number of steps."""
 

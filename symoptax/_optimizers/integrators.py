@@ -86,7 +86,7 @@ def sg_symp(
 
 
 def _adaptive(
-    word: flows.Word, learning_rate: Any, alpha: Any, **options: Any
+    splitting: flows.Splitting, learning_rate: Any, alpha: Any, **options: Any
 ) -> optax.GradientTransformationExtraArgs:
     rate = arguments.schedule("learning_rate", learning_rate)
 
@@ -94,7 +94,7 @@ def _adaptive(
         return rate(count) * schedules.sqrt_decay(1.0)(count)
 
     decay = schedules.friction(arguments.number("alpha", alpha), size)
-    return _downhill(integrator(word, size, decay, **options))
+    return _downhill(integrator(splitting, size, decay, **options))
 
 
 def sg_symp_adapt(
@@ -122,12 +122,17 @@ def sg_symp_adv(
     limit = arguments.number("clip", jnp.inf if clip is None else clip, infinite=True)
 
     # A clip keeps the sign that restarts go by. Coming second, it needs no copy of the gradient.
-    def word(particle: flows.Particle, size: Scalar, decay: Scalar) -> flows.Particle:
+    def splitting(particle: flows.Particle, size: Scalar, decay: Scalar) -> flows.Particle:
         grads = clipped(particle.grads, limit, axis_name)
         return flows.single_gradient(particle._replace(grads=grads), size, decay)
 
     return _adaptive(
-        word, learning_rate, alpha, restart=True, axis_name=axis_name, momentum_dtype=momentum_dtype
+        splitting,
+        learning_rate,
+        alpha,
+        restart=True,
+        axis_name=axis_name,
+        momentum_dtype=momentum_dtype,
     )
 
 

@@ -40,12 +40,7 @@ def _schedule(learning_rate: Any, total_steps: Any, cooldown_steps: Any) -> opta
         if cooldown_steps is not None:
             raise ValueError("`cooldown_steps` needs `total_steps`, the step at which it ends.")
         return given or _open_ended_rate
-    if callable(learning_rate):
-        raise ValueError(
-            "`total_steps` brings a schedule of its own. Choose one: pass a schedule as "
-            "`learning_rate`, or pass `total_steps` with a number or no rate."
-        )
-    steps = arguments.number("total_steps", total_steps, low=1)
+    steps = schedules.horizon(total_steps, learning_rate)
     if cooldown_steps is not None:
         length = arguments.number("cooldown_steps", cooldown_steps, low=1)
         return schedules.cool_down(given or _open_ended_rate, steps, length)

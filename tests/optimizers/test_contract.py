@@ -49,7 +49,7 @@ def test_no_exported_optimizer_is_missing():
     }
     pieces = {"clip_by_norm", "normalize_by_running_norm", "symplectic_momentum"}
     pieces |= {"with_step_sizes"}
-    assert transformations - pieces == set(OPTIMIZERS)
+    assert transformations - pieces == {*OPTIMIZERS, "spring"}  # It takes a Jacobian.
 
 
 @every_optimizer

@@ -1,0 +1,1 @@
+"""SPRING against its peers on differential equations with known solutions."""
