@@ -3,13 +3,24 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 NOTEBOOKS ?= notebooks
 
-.PHONY: demo test lint notebooks docs
+# The venv is installed without bytecode, so each process would compile JAX and Flax again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test mutants lint notebooks docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --dist loadfile
+
+# Mutation testing, which takes about half an hour and is not part of CI. It puts a seeded sample of
+# small faults into a copy of the package, one at a time, and lists those that survive. Each gets
+# 30 CPU-seconds of the tests that reach its line; one that outlasts them counts as a survivor.
+# Until the package changes, a second run tries only the survivors, on new or changed tests.
+# For example: make mutants MUTANTS="symoptax/_core --sample 50 --seed 1"
+mutants: $(VENV)/.mutants
+	$(BIN)/python -m tests.mutation $(MUTANTS)
 
 lint: $(VENV)/.lint $(VENV)/.flax
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""Mutation testing. The Makefile describes `make mutants`."""
