@@ -16,7 +16,10 @@ import optax
 from scipy.linalg import get_lapack_funcs
 
 Array = Any  # Of NumPy or of JAX.
+Operator = Callable[[Array], Array]
 State = TypeVar("State")
+
+_QR_BLOCK = 32  # LAPACK needs this much workspace for each column to use its blocked method.
 
 
 def namespace(array: Array) -> ModuleType:
@@ -24,8 +27,13 @@ def namespace(array: Array) -> ModuleType:
     return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
+def is_traced(tree: Any) -> bool:
+    """Whether any leaf is under `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 @contextlib.contextmanager
-def own_arithmetic() -> Iterator[None]:
+def standard_arithmetic() -> Iterator[None]:
     """Full float32 and NumPy's promotion, whatever the caller's settings and the device's."""
     with (
         jax.default_matmul_precision("highest"),
@@ -35,7 +43,7 @@ def own_arithmetic() -> Iterator[None]:
         yield
 
 
-def loop(
+def while_loop(
     condition: Callable[[State], Array], body: Callable[[State], State], state: State
 ) -> State:
     """`while condition(state): state = body(state)`."""
@@ -48,12 +56,15 @@ def loop(
     return state
 
 
-def when(condition: Array, change: Callable[[State], State], state: State) -> State:
+def apply_if(condition: Array, change: Callable[[State], State], state: State) -> State:
     """`change(state) if condition else state`, for a change that is dear and seldom made."""
     if namespace(condition) is np:
         return change(state) if condition else state
     # Under `vmap` a `cond` always runs both branches, but a loop runs only if some lane needs it.
-    return loop(lambda c: c[0], lambda c: (jnp.array(False), change(c[1])), (condition, state))[1]
+    _, state = jax.lax.while_loop(
+        lambda pair: pair[0], lambda pair: (jnp.array(False), change(pair[1])), (condition, state)
+    )
+    return state
 
 
 def select(condition: Array, if_true: State, if_false: State) -> State:
@@ -63,12 +74,26 @@ def select(condition: Array, if_true: State, if_false: State) -> State:
     return optax.tree.where(condition, if_true, if_false)
 
 
-def put(array: Array, index: Any, value: Array) -> Array:
+def set_at(array: Array, index: Any, value: Array) -> Array:
     """The array with `array[index] = value`. The old array must not be used again."""
     if namespace(array) is jnp:
         return array.at[index].set(value)
     array[index] = value
     return array
+
+
+def finite_or_zero(array: Array) -> Array:
+    """The array with 0 in place of NaN and infinity."""
+    xp = namespace(array)
+    return xp.where(xp.isfinite(array), array, 0)
+
+
+def random_signs(like: Array, count: int) -> Array:
+    """Rows of ±1, the same at every call."""
+    if namespace(like) is jnp:
+        return jax.random.rademacher(jax.random.key(0), (count, len(like)), like.dtype)
+    bits = np.random.default_rng(0).integers(2, size=(count, len(like)), dtype=np.int8)
+    return (2 * bits - 1).astype(like.dtype)
 
 
 def cholesky(matrix: Array) -> Array:
@@ -93,6 +118,7 @@ def orthonormalizer(matrix: Array, columns: Array) -> Array:
         return triangular_inverse(jnp.linalg.qr(padded, mode="r")) * columns
     chosen, basis = np.flatnonzero(columns), np.zeros_like(matrix)
     if len(chosen):
-        packed = get_lapack_funcs("geqrf", [matrix])(matrix[:, chosen], lwork=32 * len(chosen))[0]
+        qr = get_lapack_funcs("geqrf", [matrix])
+        packed, *_ = qr(matrix[:, chosen], lwork=_QR_BLOCK * len(chosen))
         basis[np.ix_(chosen, chosen)] = triangular_inverse(np.triu(packed[: len(chosen)]))
     return basis

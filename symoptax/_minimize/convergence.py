@@ -1,7 +1,7 @@
 """When a point counts as a minimum.
 
-Every test compares the loss that is still to be gained with a unit that the problem sets itself,
-so none depends on the scales or offsets of the columns, or on a factor or a constant in the loss.
+Every test compares the decrement with the dispersion, so none depends on the scales or offsets of
+the columns, or on a factor or a constant in the loss.
 """
 
 from typing import NamedTuple
@@ -12,119 +12,146 @@ from symoptax._minimize import backend
 from symoptax._minimize.backend import Array, namespace
 from symoptax._minimize.dense_mass import DenseMass
 from symoptax._minimize.fitting import Mass
-from symoptax._minimize.line_search import loss_change
+from symoptax._minimize.line_search import LOSS_ROUNDING, loss_change
 from symoptax._minimize.problem import Problem
 from symoptax._minimize.region import Point
 from symoptax._minimize.result import Status
 from symoptax._minimize.run import Run
 
-# A sketch cannot bound the curvature from below, so the slope itself must come to this many eps.
-_SKETCHED_SLOPE = 16
+# In eps of the dispersion. A smaller decrement would hardly show in the computed loss.
+_DENSE_DECREMENT = 32
+# A sketch cannot bound the curvature from below, so the gradient itself must come to this many eps.
+_SKETCH_GRADIENT = 16
+_SKETCH_EASING = 16  # A sketch's next looser tolerance allows four times the gradient.
 _ROUNDING_STEPS = 10  # How far from the minimum rounding may hold a parameter.
-_LARGEST_GAP = 2e-5  # Of the unit. If rounding costs more, the type cannot hold the answer.
+_LARGEST_GAP = 2e-5  # Of the dispersion. If rounding costs more, the type cannot hold the answer.
+_GAP_EXPONENT = 0.4  # In float64 the largest gap is eps to this power, which is 5e-7.
 _CHANCE_FIT = 0.2  # Rounding errors that happen to fit the targets gain less, times 1/rows.
-_LUCK = 1e3  # By chance, rounding seldom makes a gain smaller by more than this factor.
-# Epochs without progress before rounding is taken to be the cause, and before giving up.
-_DENSE_PATIENCE, _SKETCH_PATIENCE = (2, 16), (12, 60)
+_LUCK = 1e3  # By chance, rounding seldom makes a decrement smaller by more than this factor.
+_CLEAR_FALL = 4  # A fall of this many decrements is more than the gradient's noise explains.
+
+
+class _Patience(NamedTuple):
+    """Epochs without progress before rounding is taken to be the cause, and before giving up."""
+
+    settle: int
+    give_up: int
+
+
+def _patience(mass: Mass) -> _Patience:
+    """Newton's method improves at every step, but L-BFGS from a sketch has long pauses."""
+    return _Patience(2, 16) if isinstance(mass, DenseMass) else _Patience(12, 60)
 
 
 class Tolerances(NamedTuple):
     """Amounts of loss.
 
     Attributes:
-        negligible: A gain that is not worth another epoch.
-        acceptable: A gain that may be left once the epochs no longer reduce it.
-        tolerable: A gain that may be left once the run has given up.
-        blur: A change of the loss that may be only rounding.
+        strict: A decrement that is not worth another epoch.
+        settled: A decrement that may be left once the epochs no longer reduce it.
+        exhausted: A decrement that may be left once the run has given up.
+        loss_error: A change of the loss that may be only rounding.
     """
 
-    negligible: Array
-    acceptable: Array
-    tolerable: Array
-    blur: Array
+    strict: Array
+    settled: Array
+    exhausted: Array
+    loss_error: Array
 
 
-def tolerances(point: Point, mass: Mass, unit: Array, start: Point, eps: float) -> Tolerances:
-    """The tolerances at a point."""
+def _cost_of_error(x: Array, mass: Mass, error: float) -> Array:
+    """Σ Dᵢ(error·xᵢ)², which is about what that relative error in x adds to the loss."""
+    return (error * x * mass.diagonal) @ (error * x)
+
+
+def tolerances(point: Point, mass: Mass, dispersion: Array, start: Point, eps: float) -> Tolerances:
+    """Each is a share of the dispersion, plus an allowance for the rounding of x."""
     xp = namespace(point.x)
-    count = xp.sum((point.slope != 0) | (point.x != 0)).astype(unit.dtype)
-    # A minimum at zero has no rounding of its own, so the start's size counts a little.
-    at_zero = (eps**2 * start.x * mass.diagonal) @ (eps**2 * start.x)
-    rounding = (eps * point.x * mass.diagonal) @ (eps * point.x)
+    count = xp.sum((point.subgrad != 0) | (point.x != 0)).astype(dispersion.dtype)
+    # An outlier can inflate the dispersion, and a constant the loss, but seldom both.
+    scale = xp.minimum(dispersion, xp.abs(point.loss))
+
+    rounding = _cost_of_error(point.x, mass, eps)
     # Large terms that cancel in the predictions cost more than the predictions' own rounding.
-    predictions = eps * mass.squared_length(point.x)
-    affordable = xp.maximum(_LARGEST_GAP * unit, (rounding < predictions) * predictions)
-    # An outlier can inflate the unit, and a constant the loss, but seldom both.
-    cautious = xp.minimum(unit, xp.abs(point.loss))
-    held_back = xp.minimum(_ROUNDING_STEPS**2 * rounding, affordable)
+    prediction_error = eps * mass.squared_norm(point.x)
+    cap = xp.maximum(_LARGEST_GAP * dispersion, (rounding < prediction_error) * prediction_error)
+    one_step = xp.minimum(rounding, cap)
+    many_steps = xp.minimum(_ROUNDING_STEPS**2 * rounding, cap)
+    # A minimum at zero has no rounding of its own, so the start's size counts a little.
+    at_zero = xp.minimum(_cost_of_error(start.x, mass, eps**2), rounding)
+
     if isinstance(mass, DenseMass):
-        negligible = count * eps**1.5 * cautious + xp.minimum(rounding, eps * cautious)
-        acceptable = 32 * eps * unit + held_back
-        tolerable = xp.maximum(acceptable, min(_LARGEST_GAP, eps**0.4) * unit)
+        # The parameters are then right to eps^¾, since the loss is quadratic in their error.
+        strict = count * eps**1.5 * scale + xp.minimum(rounding, eps * scale)
+        settled = _DENSE_DECREMENT * eps * dispersion + many_steps
+        exhausted = xp.maximum(settled, min(_LARGEST_GAP, eps**_GAP_EXPONENT) * dispersion)
     else:
-        negligible = count * (_SKETCHED_SLOPE * eps) ** 2 * cautious
-        acceptable = count * (4 * _SKETCHED_SLOPE * eps) ** 2 * unit
-        acceptable += xp.minimum(rounding, affordable)
-        tolerable = 16 * acceptable + held_back
-    blur = 16 * (eps * xp.abs(point.loss) + xp.minimum(rounding, affordable)) + eps**0.5 * cautious
-    return Tolerances(negligible + xp.minimum(at_zero, rounding), acceptable, tolerable, blur)
+        share = count * (_SKETCH_GRADIENT * eps) ** 2
+        strict = share * scale
+        settled = _SKETCH_EASING * share * dispersion + one_step
+        exhausted = _SKETCH_EASING * settled + many_steps
+    loss_error = LOSS_ROUNDING * (eps * xp.abs(point.loss) + one_step) + eps**0.5 * scale
+    return Tolerances(strict + at_zero, settled, exhausted, loss_error)
 
 
 class Progress(NamedTuple):
-    """How the run has fared of late.
+    """Whether the run still improves.
 
     Attributes:
-        mark: The point of the last clear improvement.
-        least_gain: The least gain so far.
-        idle: The epochs since the mark.
-        scatter: The fading peak of the gains in idle epochs, which one lucky epoch cannot hide.
+        reference: The point of the last clear improvement.
+        least_decrement: The least decrement so far.
+        idle_epochs: The epochs since the reference.
+        peak_decrement: The largest decrement of the idle epochs, halved at every epoch. One lucky
+            epoch cannot hide it.
     """
 
-    mark: Point
-    least_gain: Array
-    idle: Array
-    scatter: Array
+    reference: Point
+    least_decrement: Array
+    idle_epochs: Array
+    peak_decrement: Array
 
     @classmethod
     def begin(cls, point: Point) -> "Progress":
         """No improvement yet."""
         xp, zero = namespace(point.x), namespace(point.x).zeros_like(point.loss)
-        return cls(point, zero + xp.inf, xp.int32(0), zero)
+        return cls(point, zero + xp.inf, idle_epochs=xp.int32(0), peak_decrement=zero)
 
-    def after(self, point: Point, gain: Array, limits: Tolerances) -> "Progress":
-        """Notes an epoch. It improves if it halves the gain, or if the loss has clearly fallen."""
-        xp = namespace(gain)
-        fall = -loss_change(self.mark, point, limits.blur)
-        fell = fall > xp.minimum(4 * xp.maximum(gain, self.scatter), _LUCK * limits.tolerable)
-        fell |= self.mark.loss - point.loss > limits.blur / 16
-        better = fell | (gain < self.least_gain / 2)
-        improved = Progress(point, xp.minimum(gain, self.least_gain), xp.int32(0), self.scatter / 2)
-        idled = self._replace(idle=self.idle + 1, scatter=xp.maximum(gain, self.scatter / 2))
-        return backend.select(better, improved, idled)
+    def after(self, point: Point, decrement: Array, limits: Tolerances) -> "Progress":
+        """Notes an epoch. It improves if it halves the decrement, or the loss clearly falls."""
+        xp, faded = namespace(decrement), self.peak_decrement / 2
+        noise = _CLEAR_FALL * xp.maximum(decrement, self.peak_decrement)
+        fall = -loss_change(self.reference, point, limits.loss_error)
+        fell = fall > xp.minimum(noise, _LUCK * limits.exhausted)
+        fell |= self.reference.loss - point.loss > limits.loss_error / LOSS_ROUNDING
+        improved = Progress(point, xp.minimum(decrement, self.least_decrement), xp.int32(0), faded)
+        idled = self._replace(
+            idle_epochs=self.idle_epochs + 1, peak_decrement=xp.maximum(decrement, faded)
+        )
+        return backend.select(fell | (decrement < self.least_decrement / 2), improved, idled)
 
     def settled(self, mass: Mass) -> Array:
         """Whether rounding seems to have stopped the run."""
-        return self.idle >= _patience(mass)[0]
+        return self.idle_epochs >= _patience(mass).settle
 
     def exhausted(self, mass: Mass) -> Array:
         """Whether it is time to give up."""
-        return self.idle >= _patience(mass)[1]
+        return self.idle_epochs >= _patience(mass).give_up
 
-    def at_minimum(self, point: Point, mass: Mass, gain: Array, limits: Tolerances) -> Array:
-        """Whether nothing is left to gain by this mass, or nothing that rounding lets us gain."""
-        worst = namespace(gain).clip(self.scatter, gain, _LUCK * gain)
-        settled = self.settled(mass) & (worst <= limits.acceptable)
-        settled |= self.exhausted(mass) & (worst <= limits.tolerable)
-        return ((gain <= limits.negligible) | settled) & ~slopes_blindly(point, mass)
-
-
-def slopes_blindly(point: Point, mass: Mass) -> Array:
-    """Whether a coordinate has a slope, but showed no curvature to judge it by."""
-    return (mass.blind & (point.slope != 0)).any()
+    def stationary(self, point: Point, mass: Mass, decrement: Array, limits: Tolerances) -> Array:
+        """Whether nothing is left to gain by this mass, or nothing that rounding allows."""
+        worst = namespace(decrement).clip(self.peak_decrement, decrement, _LUCK * decrement)
+        small = (decrement <= limits.strict) | (self.settled(mass) & (worst <= limits.settled))
+        small |= self.exhausted(mass) & (worst <= limits.exhausted)
+        return small & ~lacks_curvature(point, mass)
 
 
-def confirm(problem: Problem, run: Run, mass: Mass, unit: Array) -> Run:
-    """Takes back convergence if the loss falls along what the focused mass took for collinear.
+def lacks_curvature(point: Point, mass: Mass) -> Array:
+    """Whether a coordinate has a gradient, but showed no curvature to judge it by."""
+    return (mass.guessed & (point.subgrad != 0)).any()
+
+
+def check_dropped(problem: Problem, run: Run, mass: Mass, dispersion: Array) -> Run:
+    """Takes back convergence if the loss falls along what `restrict` dropped as collinear.
 
     There the gradient is mostly rounding, but a directional derivative is not, since it cancels
     within each row before it sums over them.
@@ -132,16 +159,12 @@ def confirm(problem: Problem, run: Run, mass: Mass, unit: Array) -> Run:
     if not isinstance(mass, DenseMass):
         return run
 
-    def look(status: Array) -> Array:
+    def check(status: Array) -> Array:
         point = run.best
         slope = problem.objective.slope_along(point.x, mass.dropped)
-        slope = slope + (point.slope - point.grad) @ mass.dropped
-        falls = slope**2 / 2 > (_LARGEST_GAP + _CHANCE_FIT / problem.objective.size) * unit
+        slope = slope + (point.subgrad - point.grad) @ mass.dropped
+        falls = slope**2 / 2 > (_LARGEST_GAP + _CHANCE_FIT / problem.objective.size) * dispersion
         return backend.select(falls, np.int32(Status.IMPRECISE), status)
 
     in_doubt = (run.status == Status.CONVERGED.value) & mass.dropped.any()
-    return run._replace(status=backend.when(in_doubt, look, run.status))
-
-
-def _patience(mass: Mass) -> tuple[int, int]:
-    return _DENSE_PATIENCE if isinstance(mass, DenseMass) else _SKETCH_PATIENCE
+    return run._replace(status=backend.apply_if(in_doubt, check, run.status))

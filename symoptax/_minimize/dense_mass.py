@@ -1,24 +1,27 @@
 """A mass that is the whole Hessian, held as a square root so that float32 can carry it."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from symoptax._minimize import backend
-from symoptax._minimize.backend import Array, namespace
+from symoptax._minimize.backend import Array, Operator, finite_or_zero, namespace
 
-# The constants of this first group are in units of eps.
+# A point is a saddle if the Hessian, scaled to a unit diagonal, has an eigenvalue below this. It is
+# far beyond rounding, so a flat direction of a convex loss never counts.
+SADDLE_CURVATURE = -1e-3
+
+# The constants of this group are in units of eps.
 _RIDGE = 64  # The rounding of a Hessian with a unit diagonal stays below this.
 _COLLINEAR = 16  # Columns that agree this closely are taken to be collinear.
-_LEAST_ROOT = _COLLINEAR / 4  # The root of the least curvature that a direction is given.
+_LEAST_ROOT = _COLLINEAR / 4  # The root of the curvature that a collinear direction is given.
 _SYMMETRY_CURVATURE = 1024  # Enough to stop a drift, and too little to hold back an L1 penalty.
-# The error of an example's gradient, and of a sum over a million sorted rows.
-_ROW_ROUNDING, _SUM_ROUNDING = 32, 256
+_ROW_ROUNDING = 32  # The error of one row's gradient.
+_SUM_ROUNDING = 256  # The error of a sum over a million sorted rows.
 
-_ROUNDS = 6
-# A test step, in the root of the loss's unit, and the share of its due effect that counts as none.
-_TEST_LENGTH, _UNCHANGED = 0.2, 0.1
-_DAMPING = 0.3  # Of the most negative curvature.
-_SADDLE_CURVATURE = -1e-3  # Of a Hessian with a unit diagonal.
+_MAX_FACTORINGS = 6  # Each resolves curvatures about eps times smaller, so few are ever needed.
+_RIDGE_SHARE = 1 / 16  # A curvature is resolved once the ridge is less than this share of it.
+_DAMPING = 0.3  # At a saddle, all curvatures rise by this share of the most negative one.
+_TEST_LENGTH = 0.2  # In √dispersion: far above rounding, but where the loss is still quadratic.
+_UNCHANGED = 0.1  # A slope that changes by this share of what M predicts has not changed.
 
 
 class DenseMass(NamedTuple):
@@ -27,191 +30,214 @@ class DenseMass(NamedTuple):
     Attributes:
         root: R.
         basis: The columns B with BᵀMB = I that a step may use. At first B = R⁻¹.
-        diagonal: The curvature along each coordinate.
-        blind: The coordinates that showed no curvature, whose mass is a guess.
-        saddle: Whether the loss curves downwards somewhere.
-        dropped: The downhill direction, of unit length in M, among those that `focus` dropped.
+        diagonal: The curvature D along each coordinate.
+        guessed: The coordinates that showed no curvature, whose mass is a guess.
+        saddle: Whether the Hessian has a curvature below `SADDLE_CURVATURE`.
+        dropped: The downhill direction, of unit length in M, among those that `restrict` dropped.
     """
 
     root: Array
     basis: Array
     diagonal: Array
-    blind: Array
+    guessed: Array
     saddle: Array
     dropped: Array
 
-    def velocity(self, momentum: Array) -> Array:
-        """M⁻¹ times a vector."""
-        return self.basis @ (momentum @ self.basis)
+    def solve(self, vector: Array) -> Array:
+        """M⁻¹v = BBᵀv."""
+        return self.basis @ (vector @ self.basis)
 
-    def times(self, x: Array) -> Array:
-        """M times a vector."""
-        return (self.root @ x) @ self.root
+    def times(self, vector: Array) -> Array:
+        """Mv."""
+        return (self.root @ vector) @ self.root
 
-    def squared_length(self, x: Array) -> Array:
+    def squared_norm(self, x: Array) -> Array:
         """xᵀMx, for a vector or for each row of a matrix."""
         return ((x @ self.root.T) ** 2).sum(-1)
 
-    def gain(self, slope: Array) -> Array:
-        """What a Newton step would take off the loss."""
-        whitened = slope @ self.basis
+    def decrement(self, grad: Array) -> Array:
+        """gᵀM⁻¹g/2."""
+        whitened = grad @ self.basis
         return whitened @ whitened / 2
-
-    def _flatness(self, basis: Array) -> Array:
-        """1 over the curvature along each column, as a share of the coordinates' own."""
-        return self.diagonal @ (basis * basis)
-
-    def _squared_rounding(self, grad: Array, flatness: Array, unit: Array, error: float) -> Array:
-        """The squared slope along each column that this relative error of a gradient leaves."""
-        return error**2 * flatness * (unit + (grad * (grad / self.diagonal)).max())
 
     def collinear(self, eps: float) -> Array:
         """Whether some combination of the coordinates has no curvature beyond rounding."""
-        return _is_collinear(self._flatness(self.basis), eps).any()
+        return _is_collinear(_inflation(self.diagonal, self.basis), eps).any()
 
-    def tested(
-        self, grad: Array, gradient_after: Callable[[Array], Array], unit: Array, eps: float
+    def _slope_is_rounding(
+        self, grad: Array, basis: Array, inflation: Array, dispersion: Array, error: float
+    ) -> Array:
+        """For each column b, whether (gᵀb)² ≤ error²·bᵀDb·(dispersion + max gᵢ²/Dᵢ)."""
+        row_gradient = dispersion + (grad * (grad / self.diagonal)).max()
+        return (grad @ basis) ** 2 <= error**2 * inflation * row_gradient
+
+    def damp_symmetries(
+        self, grad: Array, gradient_after: Operator, dispersion: Array, eps: float
     ) -> "DenseMass":
-        """Makes heavy the flat directions along which a real step changes no slope.
+        """Makes heavy the flat directions along which a test step changes no slope.
 
         They are symmetries of the loss, such as a shift of all the biases of a softmax. Their
         slope and curvature are only rounding, and the quotient of the two would be a long step.
-
-        Args:
-            grad: The gradient where this mass was fitted.
-            gradient_after: The gradient after a step from there.
-            unit: The unit of the loss.
-            eps: The relative rounding.
+        `grad` is the gradient where the mass was fitted, and `gradient_after` that a step away.
         """
-        xp, flatness = namespace(self.diagonal), self._flatness(self.basis)
-        rounding = self._squared_rounding(grad, flatness, unit, _ROW_ROUNDING * eps)
-        doubtful = (_RIDGE * eps * flatness > 1) & ((grad @ self.basis) ** 2 <= rounding)
+        xp, inflation = namespace(grad), _inflation(self.diagonal, self.basis)
+        suspect = (_RIDGE * eps * inflation > 1) & self._slope_is_rounding(
+            grad, self.basis, inflation, dispersion, _ROW_ROUNDING * eps
+        )
 
         def test(mass: DenseMass) -> DenseMass:
-            lengths = _TEST_LENGTH * xp.sqrt(unit) * doubtful
+            lengths = _TEST_LENGTH * xp.sqrt(dispersion) * suspect
             change = gradient_after(self.basis @ lengths) - grad
             unchanged = abs(change @ self.basis) < _UNCHANGED * lengths
-            weights = xp.where(unchanged, xp.sqrt(_SYMMETRY_CURVATURE * eps * flatness), 1)
+            weights = xp.where(unchanged, xp.sqrt(_SYMMETRY_CURVATURE * eps * inflation), 1)
             return mass._replace(root=weights[:, None] * self.root, basis=self.basis / weights)
 
-        return backend.when(doubtful.any(), test, self)
+        return backend.apply_if(suspect.any(), test, self)
 
-    def focus(self, slope: Array, free: Array | None, unit: Array, eps: float) -> "DenseMass":
+    def restrict(
+        self, grad: Array, free: Array | None, dispersion: Array, eps: float
+    ) -> "DenseMass":
         """Keeps to the free coordinates, and drops collinear directions whose slope is rounding.
 
         Without that, rounding would push the weights of collinear columns far apart.
         """
-        xp = namespace(slope)
+        xp = namespace(grad)
         basis = self.basis if free is None else backend.orthonormalizer(self.root, free)
-        flatness, whitened = self._flatness(basis), slope @ basis
-        rounding = self._squared_rounding(slope, flatness, unit, _SUM_ROUNDING * eps)
-        useless = _is_collinear(flatness, eps) & (whitened**2 <= rounding)
+        inflation = _inflation(self.diagonal, basis)
+        useless = _is_collinear(inflation, eps) & self._slope_is_rounding(
+            grad, basis, inflation, dispersion, _SUM_ROUNDING * eps
+        )
 
         def drop(mass: DenseMass) -> DenseMass:
-            weights = whitened * useless
-            dropped = basis @ xp.nan_to_num(-weights / xp.linalg.norm(weights))
+            slopes = (grad @ basis) * useless
+            dropped = basis @ xp.nan_to_num(-slopes / xp.linalg.norm(slopes))
             return mass._replace(basis=basis * ~useless, dropped=dropped)
 
-        return backend.when(useless.any(), drop, self._replace(basis=basis))
+        return backend.apply_if(useless.any(), drop, self._replace(basis=basis))
 
 
-def _is_collinear(flatness: Array, eps: float) -> Array:
-    return flatness * (_COLLINEAR * eps) ** 2 > 1
+def _inflation(diagonal: Array, basis: Array) -> Array:
+    """The variance inflation factor bᵀDb / bᵀMb of each column b. It is large where M is flat."""
+    return diagonal @ (basis * basis)
 
 
-class _Factored(NamedTuple):
-    factor: Array
+def _is_collinear(inflation: Array, eps: float) -> Array:
+    return inflation * (_COLLINEAR * eps) ** 2 > 1
+
+
+class _Cholesky(NamedTuple):
+    upper: Array
     ridge: Array
     saddle: Array
 
 
-def _factor(matrix: Array, eps: float, interior: Array | None = None) -> _Factored:
-    """The Cholesky factor of a matrix with a unit diagonal, after adding the ridge that it needs.
+def _modified_cholesky(matrix: Array, eps: float, interior: Array | None = None) -> _Cholesky:
+    """Factors A + ridge·I for an A with a unit diagonal or, if that fails, |A| + ridge·I.
 
-    Negative curvatures count by their size (Dauphin et al., 2014). If some lie among the interior
-    coordinates, all are raised, since the quadratic model is then good only nearby.
+    |A| has the absolute values of A's eigenvalues (Dauphin et al., 2014). If A is a saddle's on the
+    interior coordinates the ridge grows, since the quadratic model is then good only nearby.
     """
     xp = namespace(matrix)
 
-    def mend(_: _Factored) -> _Factored:
+    def factor_absolute(_: _Cholesky) -> _Cholesky:
         curvatures, axes = xp.linalg.eigh(matrix)
         ridge = _RIDGE * eps * xp.sqrt(xp.abs(curvatures).max(initial=1))
         saddle = xp.asarray(False)
         if interior is not None:
-            lowest = backend.when(
+            lowest = backend.apply_if(
                 ~interior.all(),
                 lambda _: xp.linalg.eigvalsh(matrix * interior * interior[:, None])[0],
                 curvatures[0],
             )
-            saddle = lowest < _SADDLE_CURVATURE
+            saddle = lowest < SADDLE_CURVATURE
             ridge -= _DAMPING * lowest * saddle
-        factor = backend.cholesky((axes * (xp.abs(curvatures) + ridge)) @ axes.T)
-        return _Factored(factor, ridge.astype(matrix.dtype), saddle)
+        upper = backend.cholesky((axes * (xp.abs(curvatures) + ridge)) @ axes.T)
+        return _Cholesky(upper, ridge.astype(matrix.dtype), saddle)
 
     ridge = xp.asarray(_RIDGE * eps, matrix.dtype)
-    factor = backend.cholesky(matrix + ridge * xp.eye(len(matrix), dtype=matrix.dtype))
-    plain = _Factored(factor, ridge, xp.asarray(False))
-    return backend.when(~xp.isfinite(factor[-1, -1]), mend, plain)
+    upper = backend.cholesky(matrix + ridge * xp.eye(len(matrix), dtype=matrix.dtype))
+    plain = _Cholesky(upper, ridge, saddle=xp.asarray(False))
+    return backend.apply_if(~xp.isfinite(upper[-1, -1]), factor_absolute, plain)
 
 
-def _sizes(matrix: Array) -> Array:
-    """The diagonal of a positive matrix, and a stand-in where a saddle's is too small."""
+def _diagonal_sizes(matrix: Array) -> Array:
+    """The maximum over j of Aᵢⱼ² / max(|Aᵢⱼ|, |Aⱼⱼ|).
+
+    That is Aᵢᵢ for a positive matrix, and is still positive where a saddle's diagonal is zero.
+    """
     xp = namespace(matrix)
     entries = xp.abs(matrix)
     shares = xp.where(entries > 0, entries / xp.maximum(entries, xp.diagonal(entries)), 0)
     return xp.max(entries * shares, 1)
 
 
-def fit_dense(
-    hessian_times: Callable[[Array], Array], guess: Array, interior: Array, eps: float
-) -> DenseMass:
-    """Factors the Hessian, and then again in its own basis for as long as rounding blurs it.
+class _Refinement(NamedTuple):
+    factorings: Array
+    mass: DenseMass
+    unresolved: Array
+
+
+def _refine(old: _Refinement, hessian_times: Operator, eps: float) -> _Refinement:
+    """Factors the Hessian in the mass's own basis, BᵀHB = CᵀC, and sets R ← CR and B ← BC⁻¹.
 
     A column far from zero beside an intercept gives a curvature that rounding hides in the
     Hessian's entries. A product along that direction still shows it, as in Cholesky QR2
     (Fukaya et al., 2014).
+    """
+    mass, diagonal, xp = old.mass, old.mass.diagonal, namespace(old.mass.diagonal)
+    floor = diagonal * xp.where(mass.guessed, 1, (_LEAST_ROOT * eps) ** 2).astype(diagonal.dtype)
+    # With the flattest last, no other direction takes on a multiple of a collinear one.
+    before = _inflation(diagonal, mass.basis)
+    order = xp.argsort(before)
+    root, basis = mass.root[order], mass.basis[:, order]
+    products = hessian_times(basis.T) + basis.T * floor
+    # Of two mirrored entries, the product along the flatter direction has less rounding.
+    whitened = xp.tril(finite_or_zero(products @ basis))
+    whitened = whitened + xp.tril(whitened, -1).T
+    scales = xp.sqrt(xp.maximum(_diagonal_sizes(whitened), floor @ (basis * basis)))
+    upper = _modified_cholesky(whitened / scales / scales[:, None], eps).upper
+    basis = (basis / scales) @ backend.triangular_inverse(upper)
+    mass = mass._replace(root=(upper * scales) @ root, basis=basis)
+    unresolved = _unresolved(before[order], _inflation(diagonal, basis), eps)
+    return _Refinement(old.factorings + 1, mass, unresolved)
+
+
+def _unresolved(before: Array, after: Array, eps: float) -> Array:
+    """Whether a flat direction, not yet clearly collinear, has still doubled its inflation."""
+    flat = (eps * after > 1) & ~_is_collinear(after, eps / 2)
+    hidden_by_rounding = after * (_SUM_ROUNDING * eps) ** 2 > 1
+    return (flat & ((after > 2 * before) | hidden_by_rounding)).any()
+
+
+def fit_dense(hessian_times: Operator, guess: Array, interior: Array, eps: float) -> DenseMass:
+    """Factors D^-½·H·D^-½, and refines the factor for as long as rounding hides a curvature.
 
     Args:
         hessian_times: Multiplies the rows of a matrix by the Hessian.
         guess: The mass of each coordinate, should it show no curvature.
-        interior: The coordinates that no bound or kink holds, among which a saddle counts.
-        eps: The relative rounding.
+        interior: The coordinates among which a saddle counts.
+        eps: The relative rounding error.
     """
     xp = namespace(guess)
-    hessian = xp.nan_to_num(
-        hessian_times(xp.eye(len(guess), dtype=guess.dtype)), posinf=0, neginf=0
-    )
-    sizes = _sizes(hessian)
-    blind = sizes < xp.finfo(guess.dtype).tiny / eps
-    diagonal = xp.where(blind, guess, sizes)
+    hessian = finite_or_zero(hessian_times(xp.eye(len(guess), dtype=guess.dtype)))
+    sizes = _diagonal_sizes(hessian)
+    guessed = sizes < xp.finfo(guess.dtype).tiny / eps
+    diagonal = xp.where(guessed, guess, sizes)
     scales = xp.sqrt(diagonal)
-    scaled = hessian / scales / scales[:, None] + xp.diag(blind)
-    factor, ridge, saddle = _factor(scaled, eps, interior)
-    least = diagonal * xp.where(blind, 1, (_LEAST_ROOT * eps) ** 2).astype(guess.dtype)
-
-    def refine(state: tuple) -> tuple:
-        rounds, root, basis, _ = state
-        # With the flattest last, no other direction takes on a multiple of a collinear one.
-        before = diagonal @ (basis * basis)
-        order = xp.argsort(before)
-        root, basis = root[order], basis[:, order]
-        products = hessian_times(basis.T) + basis.T * least
-        # Of two mirrored entries, the product along the flatter direction has less rounding.
-        whitened = xp.tril(xp.nan_to_num(products @ basis, posinf=0, neginf=0))
-        whitened = whitened + xp.tril(whitened, -1).T
-        scales = xp.sqrt(xp.maximum(_sizes(whitened), least @ (basis * basis)))
-        factor = _factor(whitened / scales / scales[:, None], eps).factor
-        inverse = backend.triangular_inverse(factor)
-        basis = (basis / scales) @ inverse
-        # Go on while a direction that is flat, but not yet known to be collinear, still changes.
-        flatness = diagonal @ (basis * basis)
-        unsure = (eps * flatness > 1) & ~_is_collinear(flatness / 4, eps)
-        # The rounding of a long sum can hide that change.
-        changed = (flatness > 2 * before[order]) | (flatness * (_SUM_ROUNDING * eps) ** 2 > 1)
-        return rounds + 1, (factor * scales) @ root, basis, (unsure & changed).any()
-
-    inverse = backend.triangular_inverse(factor)
-    blurred = 16 * ridge * xp.max(xp.sum(inverse * inverse, 0)) > 1
-    start = 1, factor * scales, inverse / scales[:, None], blurred & ~saddle
-    _, root, basis, _ = backend.loop(lambda s: s[3] & (s[0] < _ROUNDS), refine, start)
-    return DenseMass(root, basis, diagonal, blind, saddle, xp.zeros_like(guess))
+    scaled = hessian / scales / scales[:, None] + xp.diag(guessed)
+    upper, ridge, saddle = _modified_cholesky(scaled, eps, interior)
+    inverse = backend.triangular_inverse(upper)
+    mass = DenseMass(
+        root=upper * scales,
+        basis=inverse / scales[:, None],
+        diagonal=diagonal,
+        guessed=guessed,
+        saddle=saddle,
+        dropped=xp.zeros_like(guess),
+    )
+    unresolved = (ridge * xp.max(xp.sum(inverse * inverse, 0)) > _RIDGE_SHARE) & ~saddle
+    return backend.while_loop(
+        lambda last: last.unresolved & (last.factorings < _MAX_FACTORINGS),
+        lambda last: _refine(last, hessian_times, eps),
+        _Refinement(xp.int32(1), mass, unresolved),
+    ).mass

@@ -1,4 +1,4 @@
-"""Finds how far to go along a step, by slopes where rounding hides the change of the loss."""
+"""A line search for the weak Wolfe conditions, by slopes where rounding hides the loss's change."""
 
 from typing import NamedTuple
 
@@ -7,21 +7,27 @@ from symoptax._minimize.backend import Array, namespace
 from symoptax._minimize.problem import Problem
 from symoptax._minimize.region import Face, Point
 
-_TRIALS = 30
-_SUFFICIENT = 1e-4  # Armijo's share of the fall that the slope promises.
-_STEEP = 0.7  # A step is too short while this share of the slope is left.
-_FARTHEST_GROWTH = 100.0
+LOSS_ROUNDING = 16  # In eps: the relative error of a loss that is summed over many rows.
+
+_MAX_TRIALS = 30  # The cuts below cross the whole range of float64 in fewer.
+_ARMIJO = 1e-4  # Wolfe's c₁, at its usual value: the share of the promised fall that suffices.
+_CURVATURE = 0.7  # Wolfe's c₂: a step is too short while this share of the slope is left.
+# Safeguards on interpolation, so that a trial differs from the last, but not wildly.
+_LEAST_GROWTH, _MOST_GROWTH = 2, 100.0
+_DEEPEST_CUT, _MILDEST_CUT = 0.1, 0.5
+_FORCED_CUT = 1e3  # From the seventh failure on, this makes even the mildest cut deepen.
+_NARROW = 1.5  # A bracket whose ends are within this factor is not worth another gradient.
 
 
-def loss_change(old: Point, new: Point, blur: Array) -> Array:
-    """The change of the loss: by the trapezoid rule, if the values differ by less than `blur`."""
+def loss_change(old: Point, new: Point, loss_error: Array) -> Array:
+    """f(new) - f(old) or, if that is within `loss_error`, the trapezoid rule's (g + g′)·Δx/2."""
     move, rise = new.x - old.x, new.loss - old.loss
-    by_trapezoid = old.slope @ move + (new.grad - old.grad) @ move / 2
-    return backend.select(abs(rise) <= blur, by_trapezoid, rise)
+    by_trapezoid = old.subgrad @ move + (new.grad - old.grad) @ move / 2
+    return backend.select(abs(rise) <= loss_error, by_trapezoid, rise)
 
 
 class Search(NamedTuple):
-    """The best point so far, and the lengths known to be too short and too long."""
+    """The best point so far, the next length, and those known to be too short and too long."""
 
     best: Point
     trials: Array
@@ -31,8 +37,21 @@ class Search(NamedTuple):
     done: Array
 
 
+def _next_length(search: Search, factor: Array) -> Array:
+    """Bisects the bracket if there is one, and otherwise scales the length by about `factor`."""
+    xp = namespace(factor)
+    growth = xp.clip(xp.where(factor > 0, factor, xp.inf), _LEAST_GROWTH, _MOST_GROWTH)
+    # Each failure allows a deeper cut, since a step can be too long by many powers of ten.
+    deepest = _DEEPEST_CUT ** search.trials.astype(factor.dtype)
+    mildest = _MILDEST_CUT * xp.minimum(1, _FORCED_CUT * deepest**0.5)
+    cut = xp.fmin(xp.fmax(factor, deepest), mildest)
+    middle = xp.sqrt(search.too_short) * xp.sqrt(search.too_long)
+    longer = xp.where(search.too_long < xp.inf, middle, search.length * growth)
+    return xp.where(search.too_short == 0, search.length * cut, longer)
+
+
 def line_search(
-    problem: Problem, start: Point, step: Array, face: Face | None, blur: Array
+    problem: Problem, start: Point, step: Array, face: Face | None, loss_error: Array
 ) -> Search:
     """Searches along a step, projected on its face. If nothing is lower, `best` is the start."""
     xp = namespace(step)
@@ -42,32 +61,35 @@ def line_search(
         return xp.clip(x, face.low, face.high) if face else x
 
     def try_length(search: Search) -> Search:
-        length = search.length
-        trial = problem.at(position(length))
-        move = trial.x - start.x
-        promised = start.slope @ move
-        flattening = (trial.grad - start.grad) @ move / -promised  # 1 at the line's minimum.
-        lower = loss_change(start, trial, blur) < _SUFFICIENT * xp.minimum(promised, 0)
-        lower &= trial.finite & (trial.loss <= search.best.loss + blur)
-        short = lower & (flattening < 1 - _STEEP)
-        too_short = xp.where(short, length, search.too_short)
-        too_long = xp.where(short, search.too_long, length)
+        trial = problem.at(position(search.length))
+        move, rise = trial.x - start.x, trial.loss - start.loss
+        promised = start.subgrad @ move
+        # A parabola has its minimum at 1/c of the move. Here is c by the slopes, and by the values.
+        by_slopes = (trial.grad - start.grad) @ move / -promised
+        by_values = 2 * (rise - promised) / -promised
 
-        # The minimum of a parabola: by the slopes if they tell, and by the values otherwise.
-        excess = 2 * (trial.loss - start.loss - promised) / -promised
-        hidden = xp.abs(trial.loss - start.loss) <= blur
-        share = 1 / xp.where(hidden | short, flattening, excess)
-        longer = length * xp.clip(xp.where(share > 0, share, xp.inf), 2, _FARTHEST_GROWTH)
-        # Each failure allows a deeper cut, since a step can be too long by many powers of ten.
-        deepest = 0.1 ** (1 + search.trials).astype(step.dtype)
-        shorter = length * xp.fmin(xp.fmax(share, deepest), 0.5 * xp.minimum(1, 1e3 * deepest**0.5))
-        between = xp.sqrt(too_short) * xp.sqrt(too_long)
-        following = xp.where(too_short == 0, shorter, xp.where(too_long < xp.inf, between, longer))
-        stuck = (position(following) == trial.x).all() | (position(following) == start.x).all()
-        done = (lower & ~short) | stuck | (too_long < 1.5 * too_short)
-        best = backend.select(lower, trial, search.best)
-        return Search(best, search.trials + 1, following, too_short, too_long, done)
+        lower = loss_change(start, trial, loss_error) < _ARMIJO * xp.minimum(promised, 0)
+        lower &= trial.finite & (trial.loss <= search.best.loss + loss_error)
+        short = lower & (by_slopes < 1 - _CURVATURE)
+        search = search._replace(
+            best=backend.select(lower, trial, search.best),
+            trials=search.trials + 1,
+            too_short=xp.where(short, search.length, search.too_short),
+            too_long=xp.where(short, search.too_long, search.length),
+        )
+        factor = 1 / xp.where(short | (xp.abs(rise) <= loss_error), by_slopes, by_values)
+        length = _next_length(search, factor)
+        stuck = (position(length) == trial.x).all() | (position(length) == start.x).all()
+        narrow = search.too_long < _NARROW * search.too_short
+        return search._replace(length=length, done=(lower & ~short) | stuck | narrow)
 
     one = xp.ones((), step.dtype)
-    first = Search(start, xp.int32(0), one, 0 * one, xp.inf * one, xp.asarray(False))
-    return backend.loop(lambda s: ~s.done & (s.trials < _TRIALS), try_length, first)
+    first = Search(
+        best=start,
+        trials=xp.int32(0),
+        length=one,
+        too_short=0 * one,
+        too_long=xp.inf * one,
+        done=xp.asarray(False),
+    )
+    return backend.while_loop(lambda s: ~s.done & (s.trials < _MAX_TRIALS), try_length, first)

@@ -1,22 +1,22 @@
-"""A mass for many parameters: a scale for each, and the stiffest directions that remain."""
+"""A mass for many parameters: a scale for each, and a sketch of the stiffest directions."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from symoptax._minimize import backend
-from symoptax._minimize.backend import Array, namespace
+from symoptax._minimize.backend import Array, Operator, finite_or_zero, namespace
 
-_SCALING_ROUNDS = 12
-_STANDS_OUT = 8
-_SADDLE_CURVATURE = -1e-2  # Of the largest in the sketch.
-# A penalty gives many directions one curvature, and secants deal with them all at once. Scaling
-# would part them, so at first it is done only if the rows of the Hessian differ this much.
-_UNEVEN = 300.0
-_EVEN = 2.0  # Below this factor, differences are the noise of the probes.
+_MAX_EQUILIBRATIONS = 12  # Each about halves the logarithm of the rows' imbalance.
+_PROBE_NOISE = 2.0  # Rows of the Hessian may seem to differ by this factor when they are equal.
+_BALANCED = _PROBE_NOISE**3  # Equilibration ends once the rows are within this factor.
+# A penalty gives many directions one curvature, and L-BFGS deals with them all at once. Scaling
+# would part them, so at first it is done only if the rows differ by this factor.
+_UNBALANCED = 300.0
+_OUTLIER = 8  # Chance seldom takes a squared normal variable beyond this many times its mean.
+# Eigenvalues below this many eps of the largest are rounding: of ΩᵀHΩ, and of the sketch.
+_CORE_ROUNDING, _SKETCH_ROUNDING = 16, 64
 
 
 class LowRankMass(NamedTuple):
@@ -26,102 +26,124 @@ class LowRankMass(NamedTuple):
 
     Attributes:
         scales: The diagonal of S.
-        stiffness: W.
-        softening: U.
+        factor: W.
+        inverse_factor: U.
         free: The coordinates that a step may use.
-        diagonal: The size of the curvature along each coordinate.
-        blind: The coordinates that showed no curvature, whose mass is a guess.
-        saddle: Whether the loss was seen to curve downwards somewhere.
+        diagonal: The size D of the curvature along each coordinate.
+        guessed: The coordinates that showed no curvature, whose mass is a guess.
     """
 
     scales: Array
-    stiffness: Array
-    softening: Array
+    factor: Array
+    inverse_factor: Array
     free: Array
     diagonal: Array
-    blind: Array
-    saddle: Array
+    guessed: Array
 
-    def velocity(self, momentum: Array) -> Array:
-        """M⁻¹ times a vector."""
+    def solve(self, vector: Array) -> Array:
+        """M⁻¹v."""
         scales = self.scales * self.free
-        vector = scales * momentum
+        vector = scales * vector
         for _ in range(2):
-            vector = vector - (self.softening @ vector) @ self.softening
+            vector = vector - (self.inverse_factor @ vector) @ self.inverse_factor
         return scales * vector
 
-    def times(self, x: Array) -> Array:
-        """M times a vector."""
-        scaled = x / self.scales
-        return (scaled + (self.stiffness @ scaled) @ self.stiffness) / self.scales
+    def times(self, vector: Array) -> Array:
+        """Mv."""
+        scaled = vector / self.scales
+        return (scaled + (self.factor @ scaled) @ self.factor) / self.scales
 
-    def squared_length(self, x: Array) -> Array:
+    def squared_norm(self, x: Array) -> Array:
         """xᵀMx, for a vector or for each row of a matrix."""
         scaled = x / self.scales
-        return (scaled**2).sum(-1) + ((scaled @ self.stiffness.T) ** 2).sum(-1)
+        return (scaled**2).sum(-1) + ((scaled @ self.factor.T) ** 2).sum(-1)
 
-    def gain(self, slope: Array) -> Array:
-        """What steps along single coordinates would take off the loss.
+    def decrement(self, grad: Array) -> Array:
+        """Σ gᵢ²/2Dᵢ, which is what steps along single coordinates would take off the loss.
 
-        One that stands out counts for all, since a flat direction may show in no other.
+        An outlier among the terms counts for all, since a flat direction may show in no other.
         """
-        gains = slope * (slope / self.diagonal) / 2
-        count = (gains > 0).sum().astype(gains.dtype)
-        return namespace(slope).maximum(gains.sum(), count * gains.max() / _STANDS_OUT)
+        terms = grad * (grad / self.diagonal) / 2
+        count = (terms > 0).sum().astype(terms.dtype)
+        return namespace(grad).maximum(terms.sum(), count * terms.max() / _OUTLIER)
 
-    def focus(self, slope: Array, free: Array | None, unit: Array, eps: float) -> "LowRankMass":
-        """Keeps to the free coordinates."""
+    def restrict(
+        self, grad: Array, free: Array | None, dispersion: Array, eps: float
+    ) -> "LowRankMass":
+        """Keeps to the free coordinates. The other arguments matter only to a dense mass."""
         if free is None:
             return self
-        stiffness = self.stiffness * free
-        curvatures, axes = namespace(slope).linalg.eigh(stiffness @ stiffness.T)
-        return self._replace(softening=_softening(stiffness, curvatures, axes), free=free)
+        factor = self.factor * free
+        curvatures, axes = namespace(grad).linalg.eigh(factor @ factor.T)
+        return self._replace(inverse_factor=_inverse_factor(factor, curvatures, axes), free=free)
 
 
-def _softening(stiffness: Array, curvatures: Array, axes: Array) -> Array:
-    """The U for which (I - UᵀU)² inverts I + WᵀW, given W and the eigenpairs of WWᵀ."""
-    xp = namespace(stiffness)
+def _inverse_factor(factor: Array, curvatures: Array, axes: Array) -> Array:
+    """U = diag(r + r²)^-½·QᵀW, where WWᵀ = Q·diag(λ)·Qᵀ and r = √(1 + λ)."""
+    xp = namespace(factor)
     roots = xp.sqrt(1 + xp.maximum(curvatures, 0))
-    return (axes / xp.sqrt(roots * (1 + roots))).T @ stiffness
+    return (axes / xp.sqrt(roots * (1 + roots))).T @ factor
 
 
-def random_signs(like: Array, count: int) -> Array:
-    """Rows of ±1, the same at every call."""
-    if namespace(like) is np:
-        bits = np.random.default_rng(0).integers(2, size=(count, len(like)), dtype=np.int8)
-        return (2 * bits - 1).astype(like.dtype)
-    return jax.random.rademacher(jax.random.key(0), (count, len(like)), like.dtype)
-
-
-def _row_sizes(products: Array) -> Array:
-    """The root mean square over the probes, without overflow."""
+def _root_mean_square(products: Array) -> Array:
+    """Of each column, without overflow."""
     xp = namespace(products)
     peak = xp.max(xp.abs(products), 0)
     return xp.where(peak > 0, peak * xp.sqrt(xp.mean((products / peak) ** 2, 0)), 0)
 
 
-def _nystrom(probes: Array, products: Array, eps: float) -> tuple[Array, Array]:
-    """A root F with FᵀF = Yᵀ(ΩYᵀ)⁺Y, and whether ΩYᵀ has a negative eigenvalue."""
-    xp = namespace(probes)
-    core = probes @ products.T
-    values, vectors = xp.linalg.eigh((core + core.T) / 2)
-    sizes = xp.abs(values)
-    weights = xp.where(sizes > 16 * eps * sizes.max(), 1 / xp.sqrt(sizes), 0)
-    return (vectors * weights).T @ products, values[0] < _SADDLE_CURVATURE * sizes.max()
-
-
 class _Sketch(NamedTuple):
-    """Products with the scaled Hessian, the sizes of its rows, and their logs less the mean."""
+    """The scaled Hessian SHS, as seen through random probes Ω.
+
+    Attributes:
+        rounds: How many scalings have been tried.
+        scales: The diagonal of S.
+        products: Y = SHSΩ, with a row for each probe.
+        row_norms: Estimates of the norms of the rows of SHS.
+        imbalance: The logarithms of those norms, less their mean.
+    """
 
     rounds: Array
     scales: Array
     products: Array
-    sizes: Array
-    excess: Array
+    row_norms: Array
+    imbalance: Array
+
+
+def _equilibrate(hessian_times: Operator, probes: Array, thorough: Array) -> _Sketch:
+    """Repeats Sᵢ ← Sᵢ / √‖row i of SHS‖ until the rows are alike (Bradley and Murray, 2011)."""
+    xp = namespace(probes)
+
+    def sketch(scales: Array, rounds: Array) -> _Sketch:
+        products = finite_or_zero(scales * hessian_times(scales * probes))
+        norms = _root_mean_square(products)
+        logs = xp.log(xp.where(norms > 0, norms, xp.nan))
+        mean = xp.nansum(logs) / xp.maximum(xp.sum(norms > 0), 1).astype(probes.dtype)
+        return _Sketch(rounds + 1, scales, products, norms, xp.nan_to_num(logs - mean))
+
+    def unbalanced(last: _Sketch) -> Array:
+        limit = xp.where(thorough | (last.rounds > 1), math.log(_BALANCED), math.log(_UNBALANCED))
+        return (xp.abs(last.imbalance).max() > limit) & (last.rounds < _MAX_EQUILIBRATIONS)
+
+    def rescale(last: _Sketch) -> _Sketch:
+        noise = xp.clip(last.imbalance, -math.log(_PROBE_NOISE), math.log(_PROBE_NOISE))
+        return sketch(last.scales * xp.exp((noise - last.imbalance) / 2), last.rounds)
+
+    return backend.while_loop(unbalanced, rescale, sketch(xp.ones_like(probes[0]), xp.int32(0)))
+
+
+def _nystrom(probes: Array, products: Array, eps: float) -> Array:
+    """An F with FᵀF = Y|ΩᵀY|⁺Yᵀ, where |·| takes the absolute values of the eigenvalues."""
+    xp = namespace(probes)
+    core = probes @ products.T
+    values, vectors = xp.linalg.eigh((core + core.T) / 2)
+    sizes = xp.abs(values)
+    weights = xp.where(sizes > _CORE_ROUNDING * eps * sizes.max(), 1 / xp.sqrt(sizes), 0)
+    return (vectors * weights).T @ products
 
 
 def fit_low_rank(
-    hessian_times: Callable[[Array], Array],
+    hessian_times: Operator,
     guess: Array,
     interior: Array,
     eps: float,
@@ -129,48 +151,28 @@ def fit_low_rank(
     rank: int,
     thorough: Array,
 ) -> LowRankMass:
-    """Evens out the Hessian's rows (Bradley and Murray, 2011), and sketches it.
+    """Equilibrates the Hessian, and approximates the result by FᵀF + λI.
 
-    The first arguments are those of `fit_dense`. The probes keep to the interior coordinates, if
-    there are enough. `thorough` evens out the rows even if they differ only mildly.
+    λ is the least curvature that the sketch F resolves, and stands for all that it lacks. The first
+    arguments are those of `fit_dense`. `thorough` equilibrates even rows that differ only mildly.
     """
-    xp = namespace(guess)
-    probes = random_signs(guess, rank) * (interior | (interior.sum() < 2 * rank))
-
-    def sketch(scales: Array, rounds: Array) -> _Sketch:
-        products = scales * hessian_times(scales * probes)
-        products = xp.where(xp.isfinite(products), products, 0)
-        sizes = _row_sizes(products)
-        logs = xp.log(xp.where(sizes > 0, sizes, xp.nan))
-        typical = xp.nansum(logs) / xp.maximum(xp.sum(sizes > 0), 1).astype(guess.dtype)
-        return _Sketch(rounds + 1, scales, products, sizes, xp.nan_to_num(logs - typical))
-
-    def uneven(last: _Sketch) -> Array:
-        limit = xp.where(thorough | (last.rounds > 1), math.log(_EVEN**3), math.log(_UNEVEN))
-        return (xp.abs(last.excess).max() > limit) & (last.rounds < _SCALING_ROUNDS)
-
-    def rescale(last: _Sketch) -> _Sketch:
-        noise = xp.clip(last.excess, -math.log(_EVEN), math.log(_EVEN))
-        return sketch(last.scales * xp.exp((noise - last.excess) / 2), last.rounds)
-
-    first = sketch(xp.ones_like(guess), xp.int32(0))
-    _, scales, products, sizes, _ = backend.loop(uneven, rescale, first)
-    peak = xp.maximum(sizes.max(), xp.finfo(guess.dtype).tiny)
-    root, saddle = _nystrom(probes, products / peak, eps)
+    xp, tiny = namespace(guess), np.finfo(guess.dtype).tiny
+    too_few_interior = interior.sum() < 2 * rank
+    probes = backend.random_signs(guess, rank) * (interior | too_few_interior)
+    sketch = _equilibrate(hessian_times, probes, thorough)
+    peak = xp.maximum(sketch.row_norms.max(), tiny)  # Dividing by it keeps squares finite.
+    root = _nystrom(probes, sketch.products / peak, eps)
     curvatures, axes = xp.linalg.eigh(root @ root.T)
-    # The least curvature that the sketch resolves stands for all the directions that it lacks.
-    resolved = curvatures > 64 * eps * curvatures[-1]
-    rest = backend.select(
-        resolved.any(), xp.where(resolved, curvatures, xp.inf).min(), 0 * peak + 1
-    )
-    stiffness = root / xp.sqrt(rest)
-    blind = sizes / scales / scales < xp.finfo(guess.dtype).tiny / eps
+    resolved = curvatures > _SKETCH_ROUNDING * eps * curvatures[-1]
+    least = xp.where(resolved.any(), xp.where(resolved, curvatures, xp.inf).min(), 1)
+    factor = root / xp.sqrt(least)
+    diagonal = sketch.row_norms / sketch.scales / sketch.scales
+    guessed = diagonal < tiny / eps
     return LowRankMass(
-        scales=xp.where(blind, 1 / xp.sqrt(guess), scales / xp.sqrt(rest * peak)),
-        stiffness=stiffness,
-        softening=_softening(stiffness, curvatures / rest, axes),
-        free=xp.ones_like(blind),
-        diagonal=xp.where(blind, guess, sizes / scales / scales),
-        blind=blind,
-        saddle=saddle,
+        scales=xp.where(guessed, 1 / xp.sqrt(guess), sketch.scales / xp.sqrt(least * peak)),
+        factor=factor,
+        inverse_factor=_inverse_factor(factor, curvatures / least, axes),
+        free=xp.ones_like(guessed),
+        diagonal=xp.where(guessed, guess, diagonal),
+        guessed=guessed,
     )

@@ -16,7 +16,7 @@ import numpy as np
 
 from symoptax._core.trees import Tree
 from symoptax._gradients.full_gradient import scalar_loss
-from symoptax._minimize.backend import Array, namespace, own_arithmetic
+from symoptax._minimize.backend import Array, namespace, standard_arithmetic
 from symoptax._minimize.inputs import Template
 from symoptax._minimize.sparse import SparseMatrix
 
@@ -24,6 +24,7 @@ _NO_DERIVATIVE = ValueError, TypeError, NotImplementedError  # As of a callback,
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 # The numbers in one activation of a block of Hessian products: a CPU's cache, or 0.25 GB.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**21, 2**26
+_DATA_PER_BLOCK = 16  # Beside large data a block may be larger, up to this fraction of it.
 
 
 def is_sparse(node: Any) -> bool:
@@ -31,8 +32,8 @@ def is_sparse(node: Any) -> bool:
     return isinstance(node, SparseMatrix)
 
 
-def _spread_rows(size: int, count: int) -> np.ndarray:
-    """One row from each of `count` runs of neighbours, so sorted or periodic data does no harm."""
+def _stratified_rows(size: int, count: int) -> np.ndarray:
+    """One row from each of `count` strata, at uneven offsets in case the data is periodic."""
     edges = np.arange(count + 1) * size // count
     offsets = np.arange(1, count + 1) * _GOLDEN_RATIO % 1 * np.diff(edges)
     return (edges[:-1] + offsets).astype(np.int32)
@@ -42,7 +43,7 @@ def _compiled(*static: str) -> Callable[[Callable], Callable]:
     """Compiles a method. For a NumPy x it returns NumPy arrays."""
 
     def decorate(method: Callable) -> Callable:
-        jitted = jax.jit(own_arithmetic()(method), static_argnames=static)
+        jitted = jax.jit(standard_arithmetic()(method), static_argnames=static)
 
         @functools.wraps(method)
         def call(objective: "Objective", x: Array, *args: Any, **kwargs: Any) -> Any:
@@ -84,25 +85,25 @@ class Objective:
         return scalar_loss(self.loss_fn(params, batch, *self.args)).astype(x.dtype)
 
     def _sample(self, rows: int) -> Tree:
-        return self.data if rows == self.size else self.take(_spread_rows(self.size, rows))
+        return self.data if rows == self.size else self.take(_stratified_rows(self.size, rows))
 
     @functools.partial(jax.jit, static_argnames="rows")
-    @own_arithmetic()
+    @standard_arithmetic()
     def _sample_loss(self, x: jax.Array, rows: int) -> jax.Array:
         return self.loss(x, self._sample(rows))
 
     def accepts(self, x: Array, rows: int) -> bool:
         """Whether the loss runs on this many rows. One that closes over a column does not."""
         try:
-            Objective._sample_loss.eval_shape(self, x, rows=rows)
+            Objective._sample_loss.trace(self, x, rows=rows)
         except Exception:  # The loss ran on the whole data, so the number of rows is the cause.
             return False
         return True
 
     @jax.jit
-    @own_arithmetic()
+    @standard_arithmetic()
     def value_and_grad(self, x: jax.Array) -> jax.Array:
-        """The gradient on the whole data, with the loss as one more entry."""
+        """The gradient on the whole data, with the loss as a last entry to save a transfer."""
         value, grad = jax.value_and_grad(self.loss)(x, self.data)
         return jnp.append(grad, value)
 
@@ -112,26 +113,33 @@ class Objective:
         gradient = functools.partial(jax.grad(self.loss), batch=self._sample(rows))
         try:  # Reverse mode twice, since `odeint` and `custom_vjp` have no forward mode.
             pullback = jax.vjp(gradient, x)[1]
-            equations = jax.make_jaxpr(pullback)(x).eqns
+            block_size = self._block_size(pullback, x)
         except _NO_DERIVATIVE:
-            return jax.lax.map(functools.partial(self._difference, gradient, x), directions)
-        activation = max([len(x), *(v.aval.size for e in equations for v in e.outvars)])
-        block = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
-        room = max(block, sum(np.size(leaf) for leaf in jax.tree.leaves(self.data)) // 16)
-        blocks = math.ceil(len(directions) / max(1, room // activation))
+            return jax.lax.map(functools.partial(self._central_difference, gradient, x), directions)
+        blocks = math.ceil(len(directions) / block_size)
         # Equal blocks, so that the loss is compiled once.
         padded = jnp.pad(directions, ((0, -len(directions) % blocks), (0, 0)))
         products = jax.lax.map(jax.vmap(pullback), padded.reshape(blocks, -1, len(x)))[0]
         return products.reshape(padded.shape)[: len(directions)]
 
-    def _difference(self, gradient: Callable, x: jax.Array, direction: jax.Array) -> jax.Array:
-        """A Hessian product by central differences, for a gradient that has no derivative."""
+    def _block_size(self, product: Callable, x: jax.Array) -> int:
+        """How many Hessian products to take at once, from the largest array that one makes."""
+        equations = jax.make_jaxpr(product)(x).eqns
+        activation = max([len(x), *(v.aval.size for e in equations for v in e.outvars)])
+        block = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
+        numbers = sum(np.size(leaf) for leaf in jax.tree.leaves(self.data))
+        return max(1, max(block, numbers // _DATA_PER_BLOCK) // activation)
+
+    def _central_difference(
+        self, gradient: Callable, x: jax.Array, direction: jax.Array
+    ) -> jax.Array:
+        """Hv ≈ (g(x + hv) - g(x - hv)) / 2h. A relative step of ∛eps makes the error least."""
         step = self.eps ** (1 / 3) / jnp.max(jnp.abs(direction) / jnp.maximum(jnp.abs(x), 1))
         return (gradient(x + step * direction) - gradient(x - step * direction)) / (2 * step)
 
     @_compiled()
     def slope_along(self, x: jax.Array, direction: jax.Array) -> jax.Array:
-        """The derivative along a direction, in the order of forward mode."""
+        """gᵀv as forward mode would sum it, by transposing the pullback."""
         pullback = jax.vjp(functools.partial(self.loss, batch=self.data), x)[1]
         try:
             return jax.grad(lambda weight: pullback(weight)[0] @ direction)(jnp.ones_like(x[0]))

@@ -30,6 +30,10 @@ class Problem(NamedTuple):
         """The nearest point that the bounds allow."""
         return namespace(x).clip(x, self.region.low, self.region.high) if self.region else x
 
+    def interior(self, x: Array) -> Array:
+        """Which coordinates are at no kink."""
+        return self.region.interior(x) if self.region else namespace(x).ones(len(x), bool)
+
     def face(self, point: Point, curvatures: Array) -> Face | None:
         """The face that the next step lies in, or None if the objective has no kinks."""
         return self.region.face(point, curvatures) if self.region else None

@@ -9,7 +9,8 @@ from tqdm import tqdm
 from symoptax._minimize.backend import Array, namespace
 
 _FORMAT = "{l_bar}{bar}| {elapsed}{postfix}"
-_ALMOST = 99
+_ALMOST_FULL = 99  # Percent. Only convergence fills the bar.
+_USUAL_DIGITS = 0.75  # The share of the type's digits that a run to a minimum gains.
 
 
 def _on_host(show: Callable, *values: Array) -> None:
@@ -41,11 +42,11 @@ class ProgressBar:
             self._bar = tqdm(desc="minimize", total=100, bar_format=_FORMAT, miniters=0)
         loss, norm, first = map(np.asarray, (loss, norm, first))
         with np.errstate(all="ignore"):
-            goal = np.asarray(tol) / first if tol else np.finfo(norm.dtype).eps ** 0.75
+            goal = np.asarray(tol) / first if tol else np.finfo(norm.dtype).eps ** _USUAL_DIGITS
             percent = np.nan_to_num(100 * np.log(norm / first) / np.log(goal))
         summary = f"{epochs} epochs, loss {loss:.8g}, gradient norm {norm:.3g}"
         self._bar.set_postfix_str(summary, refresh=False)
-        self._bar.update(int(np.clip(percent, self._bar.n, _ALMOST)) - self._bar.n)
+        self._bar.update(int(np.clip(percent, self._bar.n, _ALMOST_FULL)) - self._bar.n)
 
     def _close(self, converged: Array) -> None:
         if self._bar is not None:

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from symoptax._core import trees
-from symoptax._minimize.backend import Array, namespace
+from symoptax._minimize.backend import Array, is_traced, namespace
 from symoptax._minimize.inputs import Template
 
+# An epoch may free this many coordinates, and as many more as are interior, so the set can double.
 _FEWEST_FREED = 32
 
 
@@ -20,13 +21,14 @@ class Point(NamedTuple):
         x: The parameters.
         loss: The loss, with the L1 penalty.
         grad: The gradient of the caller's loss.
-        slope: The shortest subgradient of the whole objective. It is zero at a minimum.
+        subgrad: The shortest subgradient of the whole objective. It is zero at a minimum, and is
+            `grad` if there is no penalty and no bound.
     """
 
     x: Array
     loss: Array
     grad: Array
-    slope: Array
+    subgrad: Array
 
     @property
     def finite(self) -> Array:
@@ -52,27 +54,29 @@ class Region(NamedTuple):
     def point(self, x: Array, loss: Array, grad: Array) -> Point:
         """Adds the penalty and the bounds to the caller's loss and gradient."""
         xp = namespace(x)
-        upwards = grad + xp.where(x >= 0, self.l1, -self.l1)
-        downwards = grad + xp.where(x > 0, self.l1, -self.l1)
-        slope = (x < self.high) * xp.minimum(upwards, 0) + (x > self.low) * xp.maximum(downwards, 0)
-        return Point(x, loss + self.l1 @ xp.abs(x), grad, slope)
+        from_right = grad + xp.where(x >= 0, self.l1, -self.l1)
+        from_left = grad + xp.where(x > 0, self.l1, -self.l1)
+        # A one-sided derivative counts if the loss falls on that side, and no bound is in the way.
+        upwards = (x < self.high) * xp.minimum(from_right, 0)
+        downwards = (x > self.low) * xp.maximum(from_left, 0)
+        return Point(x, loss + self.l1 @ xp.abs(x), grad, subgrad=upwards + downwards)
 
-    def between_kinks(self, x: Array) -> Array:
+    def interior(self, x: Array) -> Array:
         """Which coordinates are at neither a bound nor a penalised zero."""
         return (x > self.low) & (x < self.high) & ((x != 0) | (self.l1 == 0))
 
     def face(self, point: Point, curvatures: Array) -> Face:
-        """The face that the slope leads into. Few coordinates leave their kinks at a time.
+        """The face that lies downhill. Only coordinates with the largest gᵢ²/Hᵢᵢ leave their kinks.
 
-        Most of those that could would come back, once correlated ones have moved.
+        Most of the others would come back, once correlated ones had moved.
         """
-        xp, inside = namespace(point.x), self.between_kinks(point.x)
-        urges = xp.where(inside, 0, point.slope * (point.slope / curvatures))
-        room = xp.minimum(_FEWEST_FREED + inside.sum(), len(urges))
-        freed = (urges > 0) & (urges >= xp.sort(urges)[len(urges) - room])
-        side = xp.where(point.x == 0, -point.slope, point.x) * (self.l1 > 0)
+        xp, interior = namespace(point.x), self.interior(point.x)
+        scores = xp.where(interior, 0, point.subgrad * (point.subgrad / curvatures))
+        quota = xp.minimum(_FEWEST_FREED + interior.sum(), len(scores))
+        freed = (scores > 0) & (scores >= xp.sort(scores)[len(scores) - quota])
+        side = xp.where(point.x == 0, -point.subgrad, point.x) * (self.l1 > 0)
         return Face(
-            inside | freed,
+            interior | freed,
             xp.where(side > 0, xp.maximum(self.low, 0), self.low),
             xp.where(side < 0, xp.minimum(self.high, 0), self.high),
         )
@@ -87,7 +91,7 @@ def _per_coordinate(name: str, prefix: Any, default: float, template: Template) 
         values.update(dict.fromkeys(jax.tree.leaves(subtree), default if value is None else value))
 
     def spread(value: Any, leaf: Any) -> Array:
-        xp = jnp if isinstance(value, jax.core.Tracer) else np
+        xp = jnp if is_traced(value) else np
         flat = xp.broadcast_to(xp.asarray(value, float), np.shape(leaf)).ravel()
         if not np.iscomplexobj(leaf):
             return flat
@@ -110,7 +114,7 @@ def _per_coordinate(name: str, prefix: Any, default: float, template: Template) 
     return (jnp if any(namespace(part) is jnp for part in parts) else np).concatenate(parts)
 
 
-def region_of(l1: Any, bounds: Any, template: Template, dtype: np.dtype) -> Region | None:
+def make_region(l1: Any, bounds: Any, template: Template, dtype: np.dtype) -> Region | None:
     """Checks `l1` and `bounds`. It is None if they ask for nothing."""
     if bounds is None and isinstance(l1, int | float) and l1 == 0:
         return None

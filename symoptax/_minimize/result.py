@@ -8,7 +8,25 @@ import optax
 
 
 class Status(enum.IntEnum):
-    """Why `minimize` stopped."""
+    """Why `minimize` stopped. The result's `message` gives the cause and the remedy.
+
+    Attributes:
+        CONVERGED: The parameters are at a minimum or, if `tol` was given, meet that.
+        MAX_EPOCHS: The epochs ran out.
+        BAD_START: The first loss or gradient is not finite.
+        DIVERGED: The caller's optimizer made the loss infinite.
+        STALLED: No step lowers the loss, because of a kink or of rounding.
+        UNBOUNDED: The parameters run off to infinity.
+        SADDLE: The gradient is zero, but the loss curves downwards.
+        IMPRECISE: Float32 cannot hold the data or the answer.
+
+    Examples:
+        >>> import numpy as np, symoptax
+        >>> data = np.array([1.0, np.nan])
+        >>> result = symoptax.minimize(lambda m, x: ((x - m) ** 2).mean(), 0.0, data)
+        >>> symoptax.Status(int(result.status))
+        <Status.BAD_START: 2>
+    """
 
     CONVERGED = 0
     MAX_EPOCHS = 1
@@ -63,6 +81,15 @@ class MinimizeResult(NamedTuple):
         status: A `Status` code. `message` says it in words.
         history: The loss and the gradient norm after each epoch.
         random_iterate: If asked for, one of the iterates, drawn uniformly.
+
+    Examples:
+        >>> import numpy as np, symoptax
+        >>> data = np.array([1.0, 5.0])
+        >>> result = symoptax.minimize(lambda m, x: ((x - m) ** 2).mean(), 0.0, data)
+        >>> print(f"{result.params:.2f} {result.loss:.2f} {result.converged}")
+        3.00 4.00 True
+        >>> print(result.history.loss[0])
+        13.0
     """
 
     params: optax.Params

@@ -32,11 +32,11 @@ class Settings:
     bar: ProgressBar | None
 
 
-def slope_norm(point: Point) -> Array:
-    """The norm of the slope, without overflow or underflow."""
+def subgrad_norm(point: Point) -> Array:
+    """The norm of the subgradient, without overflow or underflow."""
     xp = namespace(point.x)
-    peak = xp.abs(point.slope).max()
-    return xp.where(peak > 0, peak * xp.linalg.norm(point.slope / peak), peak)
+    peak = xp.abs(point.subgrad).max()
+    return xp.where(peak > 0, peak * xp.linalg.norm(point.subgrad / peak), peak)
 
 
 class Run(NamedTuple):
@@ -56,7 +56,7 @@ class Run(NamedTuple):
         run = cls(xp.int32(0), xp.int32(RUNNING), start, History(*blank), start.x)
         return run._log(start, settings).end_if(~start.finite, Status.BAD_START)
 
-    def going(self, settings: Settings) -> Array:
+    def continues(self, settings: Settings) -> Array:
         """Whether another epoch may follow."""
         return (self.status == RUNNING.value) & (self.epochs < settings.max_epochs)
 
@@ -66,10 +66,10 @@ class Run(NamedTuple):
         return self._replace(status=backend.select(ends, np.int32(status), self.status))
 
     def _log(self, point: Point, settings: Settings) -> "Run":
-        norm = slope_norm(point)
+        norm = subgrad_norm(point)
         history = History(
-            backend.put(self.history.loss, self.epochs, point.loss),
-            backend.put(self.history.grad_norm, self.epochs, norm),
+            backend.set_at(self.history.loss, self.epochs, point.loss),
+            backend.set_at(self.history.grad_norm, self.epochs, norm),
         )
         run = self._replace(history=history)
         if settings.tol is None:

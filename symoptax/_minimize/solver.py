@@ -1,4 +1,4 @@
-"""The public face of the finite-sum solver."""
+"""`minimize` itself: it checks the arguments, picks the method, and runs it eagerly or compiled."""
 
 import functools
 from collections.abc import Callable
@@ -10,29 +10,29 @@ import numpy as np
 import optax
 import threadpoolctl
 
-from symoptax._core import arguments, trees
+from symoptax._core import arguments
 from symoptax._core.arguments import Scalar
 from symoptax._core.trees import Tree
 from symoptax._gradients.full_gradient import count_examples
 from symoptax._minimize import inputs
-from symoptax._minimize.backend import Array, namespace, own_arithmetic
+from symoptax._minimize.backend import Array, is_traced, namespace, standard_arithmetic
 from symoptax._minimize.implicit import differentiable
 from symoptax._minimize.inputs import Template
 from symoptax._minimize.newton import descend
 from symoptax._minimize.objective import Objective, is_sparse
 from symoptax._minimize.problem import Problem
 from symoptax._minimize.progress_bar import ProgressBar
-from symoptax._minimize.region import Point, region_of
+from symoptax._minimize.region import Point, make_region
 from symoptax._minimize.result import MinimizeResult, Status
-from symoptax._minimize.run import Run, Settings, slope_norm
-from symoptax._minimize.svrg_loops import InnerLoop, follow
+from symoptax._minimize.run import Run, Settings, subgrad_norm
+from symoptax._minimize.svrg_loops import InnerLoop, run_svrg
 from symoptax._minimize.traps import leave_plateau
 
 _thread_pools = functools.cache(threadpoolctl.ThreadpoolController)
 
 
 class _Options(NamedTuple):
-    """The arguments that a compiled solver is specific to."""
+    """What a compiled solver is specific to. `rounded_away` says that float32 lost a column."""
 
     inner: InnerLoop | None
     max_epochs: int
@@ -43,7 +43,7 @@ class _Options(NamedTuple):
 
 @jax.jit
 def _flatten(template: Template) -> jax.Array:
-    return trees.real_coordinates(template.arrays)[0]
+    return inputs.to_vector(template.arrays)
 
 
 @jax.jit
@@ -52,19 +52,25 @@ def _unflatten(template: Template, result: MinimizeResult) -> MinimizeResult:
     return result._replace(params=params, random_iterate=drawn)
 
 
+def _settings(options: _Options, tol: Scalar | None, key: jax.Array | None, x: Array) -> Settings:
+    draws = None
+    if key is not None and options.random_iterate:
+        unused_key = jax.random.fold_in(key, options.max_epochs)  # The epochs fold in less.
+        draws = namespace(x).asarray(
+            jax.random.uniform(unused_key, (options.max_epochs,), jnp.float32)
+        )
+    return Settings(options.max_epochs, tol, draws, ProgressBar() if options.progress else None)
+
+
 def _solve(
     problem: Problem, start: Point, options: _Options, tol: Scalar | None, key: jax.Array | None
 ) -> MinimizeResult:
     """The result, with parameters as vectors."""
-    xp, start, draws = namespace(start.x), leave_plateau(problem, start), None
     if key is None and (options.inner or options.random_iterate):
         key = jax.random.key(0)
-    if key is not None and options.random_iterate:
-        last = jax.random.fold_in(key, options.max_epochs)
-        draws = xp.asarray(jax.random.uniform(last, (options.max_epochs,), jnp.float32))
-    settings = Settings(options.max_epochs, tol, draws, ProgressBar() if options.progress else None)
+    start, settings = leave_plateau(problem, start), _settings(options, tol, key, start.x)
     run: Run = (
-        follow(problem, start, settings, options.inner, key)
+        run_svrg(problem, start, settings, options.inner, key)
         if options.inner
         else descend(problem, start, settings)
     )
@@ -72,12 +78,12 @@ def _solve(
         settings.bar.close(run.status == Status.CONVERGED.value)
     status = run.status
     if options.rounded_away and tol is None:
-        blames_data = (status == Status.CONVERGED.value) | (status == Status.STALLED.value)
-        status = xp.where(blames_data, np.int32(Status.IMPRECISE), status)
+        at_rest = (status == Status.CONVERGED.value) | (status == Status.STALLED.value)
+        status = namespace(start.x).where(at_rest, np.int32(Status.IMPRECISE), status)
     return MinimizeResult(
         params=run.best.x,
         loss=run.best.loss,
-        grad_norm=slope_norm(run.best),
+        grad_norm=subgrad_norm(run.best),
         epochs=run.epochs,
         converged=status == Status.CONVERGED.value,
         status=status,
@@ -90,7 +96,7 @@ def _solve(
 def _solve_traced(
     problem: Problem, x: Array, options: _Options, tol: Scalar | None, key: jax.Array | None
 ) -> MinimizeResult:
-    with own_arithmetic():
+    with standard_arithmetic():
         fixed, x, tol = jax.lax.stop_gradient((problem, x, tol))
         result = _solve(fixed, fixed.at(fixed.within_bounds(x)), options, tol, key)
         x, loss = differentiable(problem, result.params, result.loss)
@@ -101,12 +107,10 @@ def _dispatch(
     problem: Problem, x: Array, options: _Options, tol: Scalar | None, key: jax.Array | None
 ) -> MinimizeResult:
     """Drives the epochs from Python if it can, which leaves little to compile."""
-    if not any(
-        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((problem, x, tol, key))
-    ):
+    if not is_traced((problem, x, tol, key)):
         first = problem.within_bounds(np.asarray(x))
         evaluated = problem.objective.value_and_grad(first)
-        if not isinstance(evaluated, jax.core.Tracer):  # As it is if the loss closes over one.
+        if not is_traced(evaluated):  # The loss may close over a traced value.
             # After each product, the idle threads of BLAS would spin on the cores that XLA needs.
             with np.errstate(all="ignore"), _thread_pools().limit(limits=1, user_api="blas"):
                 return _solve(problem, problem.point(first, evaluated), options, tol, key)
@@ -132,8 +136,8 @@ def minimize(
 ) -> MinimizeResult:
     """Minimises a smooth loss on a data set to high accuracy, with no tuning.
 
-    It takes quasi-Newton steps on the whole data, from a mass matrix that it fits on a sample of
-    the rows. Columns may have any scale and offset. It works under `jit` and `vmap`, and the
+    It takes quasi-Newton steps on the whole data, preconditioned by the Hessian of a sample
+    of the rows. Columns may have any scale and offset. It works under `jit` and `vmap`, and the
     solution can be differentiated in `args`, `data`, `l1` and `bounds`. A run that fails does not
     raise, so check `converged` and `message`.
 
@@ -157,6 +161,9 @@ def minimize(
         random_iterate: Whether to also return the uniformly random iterate of the paper's bound.
         progress: Whether to show a progress bar.
 
+    Returns:
+        A `MinimizeResult`.
+
     Examples:
         >>> import jax.numpy as jnp, numpy as np, symoptax
         >>> x = np.random.default_rng(0).normal(size=(1000, 3))
@@ -170,26 +177,27 @@ def minimize(
     """
     if not isinstance(args, tuple):
         raise TypeError(f"`args` must be a tuple, as in `args=(value,)`, but is {args!r}.")
-    data, rounded_away = inputs.tidy("data", data, lists_are_columns=True)
+    data, rounded_away = inputs.to_arrays("data", data, lists_are_columns=True)
     size = count_examples(data, is_leaf=is_sparse)
     if not size:
         raise ValueError("`data` is empty: its leading axis has length 0.")
     template = Template.of(params)
     x = _flatten(template)
-    problem = Problem(
-        Objective(template, data, inputs.tidy("args", args)[0], loss_fn, size, template.eps),
-        region_of(l1, bounds, template, x.dtype),
-    )
+    args, _ = inputs.to_arrays("args", args)
+    objective = Objective(template, data, args, loss_fn, size, template.eps)
+    problem = Problem(objective, make_region(l1, bounds, template, x.dtype))
     if problem.region and optimizer is not None:
         raise ValueError("`l1` and `bounds` need the automatic method. Pass no `optimizer`.")
-    counts = {"batch_size": batch_size, "inner_steps": inner_steps}
-    counts = {k: None if v is None else arguments.positive_integer(k, v) for k, v in counts.items()}
+    if batch_size is not None:
+        batch_size = arguments.positive_integer("batch_size", batch_size)
+    if inner_steps is not None:
+        inner_steps = arguments.positive_integer("inner_steps", inner_steps)
     options = _Options(
-        None if optimizer is None else InnerLoop.of(optimizer, size, *counts.values()),
-        arguments.positive_integer("max_epochs", max_epochs),
-        random_iterate,
-        progress,
-        rounded_away,
+        inner=None if optimizer is None else InnerLoop.of(optimizer, size, batch_size, inner_steps),
+        max_epochs=arguments.positive_integer("max_epochs", max_epochs),
+        random_iterate=random_iterate,
+        progress=progress,
+        rounded_away=rounded_away,
     )
     tolerance = None if tol is None else arguments.number("tol", tol)
     result = _unflatten(template, _dispatch(problem, x, options, tolerance, key))

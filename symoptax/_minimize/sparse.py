@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 
 # A CPU is quickest on blocks of entries that stay in its cache. An accelerator wants long ones.
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 2**13, 2**22
-_INTERLEAVING = 8
+_INTERLEAVING = 8  # Neighbouring entries add to one row, so they are set this far apart.
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -29,21 +30,25 @@ def _product(
     return jax.lax.scan(add, zeros, (rows, columns, values))[0]
 
 
-# JAX's own transpose would make a whole dense vector for each block.
-_product.defvjp(
-    lambda shape, *arrays: (_product(shape, *arrays), arrays[:3]),
-    lambda shape, entries, cotangent: (
-        *[None] * 3,
-        _product(shape[::-1], entries[1], entries[0], entries[2], cotangent),
-    ),
-)
+def _product_forward(shape: tuple[int, int], *arrays: jax.Array) -> tuple:
+    *entries, _ = arrays
+    return _product(shape, *arrays), entries
+
+
+def _product_backward(shape: tuple[int, int], entries: list, cotangent: jax.Array) -> tuple:
+    """The product with the transpose. JAX's own would make a whole dense vector for each block."""
+    rows, columns, values = entries
+    return None, None, None, _product(shape[::-1], columns, rows, values, cotangent)
+
+
+_product.defvjp(_product_forward, _product_backward)
 
 
 def _in_blocks(entries: np.ndarray) -> np.ndarray:
     """Pads to (blocks, length), with neighbours set apart so that no sum waits on the last."""
     longest = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
-    blocks = max(1, -(-len(entries) // longest))
-    run = max(1, -(-len(entries) // (blocks * _INTERLEAVING)))
+    blocks = max(1, math.ceil(len(entries) / longest))
+    run = max(1, math.ceil(len(entries) / (blocks * _INTERLEAVING)))
     padded = np.pad(entries, (0, blocks * _INTERLEAVING * run - len(entries)))
     return padded.reshape(blocks, _INTERLEAVING, run).transpose(0, 2, 1).reshape(blocks, -1)
 
@@ -105,17 +110,27 @@ class SparseMatrix:
     dot = __matmul__
 
     def take(self, chosen: jax.Array) -> "SparseMatrix":
-        """The matrix of some distinct rows, which cannot be sampled again."""
-        capacity = self.capacities[(len(chosen) - 1).bit_length()]
+        """The matrix of some distinct rows, which cannot be sampled again.
+
+        Shapes must be static, so it has slots for the longest rows, and zeros in those left over.
+        """
+        slots = jnp.arange(self.capacities[(len(chosen) - 1).bit_length()], dtype=jnp.int32)
         starts, stops = self.starts.at[jnp.stack([chosen, chosen + 1])].get(**_UNCHECKED)
-        ends, slots = jnp.cumsum(stops - starts), jnp.arange(capacity, dtype=jnp.int32)
-        rows = jnp.searchsorted(ends[:-1], slots, side="right")
-        places = jnp.where(slots < ends[-1], (stops - ends)[rows] + slots, 0)
-        run = self.values.shape[1] // _INTERLEAVING
-        # Undoes `_in_blocks`.
-        block, strand, step = jnp.unravel_index(places, (len(self.values), _INTERLEAVING, run))
-        index = block, step * _INTERLEAVING + strand
-        values = jnp.where(slots < ends[-1], self.values.at[index].get(**_UNCHECKED), 0)
-        columns = self.columns.at[index].get(**_UNCHECKED)
-        shape = len(chosen), self.shape[1]
-        return SparseMatrix(rows[None], columns[None], values[None], None, shape, ())
+        ends = jnp.cumsum(stops - starts)
+        rows, filled = jnp.searchsorted(ends[:-1], slots, side="right"), slots < ends[-1]
+        index = self._blocked_index(jnp.where(filled, (stops - ends)[rows] + slots, 0))
+        return SparseMatrix(
+            rows=rows[None],
+            columns=self.columns.at[index].get(**_UNCHECKED)[None],
+            values=jnp.where(filled, self.values.at[index].get(**_UNCHECKED), 0)[None],
+            starts=None,
+            shape=(len(chosen), self.shape[1]),
+            capacities=(),
+        )
+
+    def _blocked_index(self, entries: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Where `_in_blocks` put these entries."""
+        blocks, length = self.values.shape
+        shape = blocks, _INTERLEAVING, length // _INTERLEAVING
+        block, strand, step = jnp.unravel_index(entries, shape)
+        return block, step * _INTERLEAVING + strand

@@ -14,20 +14,23 @@ from symoptax._core.trees import Tree
 from symoptax._gradients.svrg import refresh, svrg
 from symoptax._minimize import backend
 from symoptax._minimize.backend import Array, namespace
-from symoptax._minimize.convergence import Progress, confirm, tolerances
+from symoptax._minimize.convergence import Progress, check_dropped, tolerances
 from symoptax._minimize.fitting import fit_mass
-from symoptax._minimize.line_search import loss_change
+from symoptax._minimize.inputs import to_vector
+from symoptax._minimize.line_search import LOSS_ROUNDING, loss_change
 from symoptax._minimize.objective import Objective
 from symoptax._minimize.plan import Level, plan
 from symoptax._minimize.problem import Problem
 from symoptax._minimize.region import Point
 from symoptax._minimize.result import Status
 from symoptax._minimize.run import Run, Settings
+from symoptax._minimize.saddle import is_saddle
 
-_FEWEST_STEPS = 16
+_FEWEST_STEPS = 16  # With fewer, an epoch on a tiny data set would be mostly overhead.
 _EPOCH_COST = 8  # In gradients of the whole data.
 # Small batches need the fewest epochs, but below this many rows a step's overhead dominates.
 _CPU_BATCH, _ACCELERATOR_BATCH = 48, 1024
+_BATCH_GROWTH = 1.5  # Times ∛rows, which passes 48 at about 30,000 rows.
 
 
 class InnerLoop(NamedTuple):
@@ -47,20 +50,33 @@ class InnerLoop(NamedTuple):
     ) -> "InnerLoop":
         """Fills in the defaults: batches that suit the backend, and one pass over the data."""
         if batch_size is None and jax.default_backend() == "cpu":
-            batch_size = min(math.isqrt(size), max(_CPU_BATCH, round(1.5 * size ** (1 / 3))))
+            batch_size = min(
+                math.isqrt(size), max(_CPU_BATCH, round(_BATCH_GROWTH * size ** (1 / 3)))
+            )
         batch_size = min(size, batch_size or _ACCELERATOR_BATCH)
         return cls(optimizer, batch_size, steps or max(_FEWEST_STEPS, size // batch_size))
 
 
-def _to_tree(objective: Objective, x: jax.Array) -> Tree:
-    """The tree that the optimizer sees: the caller's, with None for what does not train."""
-    template = objective.template
-    return template.structure.unflatten(trees.real_coordinates(template.arrays)[1](x))
+class _Iterates(NamedTuple):
+    """The last parameters of an epoch, those of a random step, and the optimizer's state."""
+
+    last: Tree
+    drawn: Tree
+    optimizer_state: optax.OptState
+
+
+class _State(NamedTuple):
+    """What is carried between epochs."""
+
+    run: Run
+    snapshot: Point
+    optimizer_state: optax.OptState
+    progress: Progress
 
 
 @functools.partial(jax.jit, static_argnames="inner")
 def _first_state(objective: Objective, inner: InnerLoop, x: jax.Array) -> optax.OptState:
-    return svrg(inner.optimizer).init(_to_tree(objective, x))
+    return svrg(inner.optimizer).init(objective.template.trainable_at(x))
 
 
 @functools.partial(jax.jit, static_argnames="inner")
@@ -71,72 +87,76 @@ def _epoch(
     state: optax.OptState,
     key: jax.Array,
     number: jax.Array,
-) -> tuple[jax.Array, jax.Array, optax.OptState]:
-    """Returns the last iterate, one at random, and the optimizer's state.
+) -> _Iterates:
+    """Runs the inner loop from a snapshot, and returns its iterates as vectors.
 
-    The batches are a random partition. Each takes one row from each run of neighbouring rows, so
-    sorted data does no harm, and nothing is shuffled or copied. The runs start at a random row,
-    so those left over change, and every row is equally likely to be in any batch.
+    The batches are stratified: each takes one row from each stratum of neighbouring rows. So sorted
+    data does no harm, and nothing is shuffled or copied. The strata start at a random row, so the
+    rows left over change, and every row is equally likely to be in any batch.
     """
-    optimizer, length = svrg(inner.optimizer), objective.size // inner.batch_size
+    optimizer, stratum = svrg(inner.optimizer), objective.size // inner.batch_size
     bits = jax.random.bits(jax.random.fold_in(key, number), (inner.batch_size + 2,), jnp.uint32)
-    numbers = (bits >> 2).astype(jnp.int32)
-    phases, first_row, chosen = numbers[:-2], numbers[-2], numbers[-1] % inner.steps
-    starts = first_row % objective.size + length * jnp.arange(inner.batch_size, dtype=jnp.int32)
+    integers = (bits >> 2).astype(jnp.int32)  # Of 30 bits, so that adding a step cannot overflow.
+    phases, first_row, drawn_step = integers[:-2], integers[-2], integers[-1] % inner.steps
+    starts = first_row % objective.size + stratum * jnp.arange(inner.batch_size, dtype=jnp.int32)
 
-    def step(index: jax.Array, carry: tuple) -> tuple:
-        params, drawn, state = carry
-        batch = objective.take((starts + (phases + index) % length) % objective.size)
+    def step(index: jax.Array, old: _Iterates) -> _Iterates:
+        batch = objective.take((starts + (phases + index) % stratum) % objective.size)
 
         def value_fn(params: Tree) -> jax.Array:
-            return objective.loss(trees.real_coordinates(params)[0], batch)
+            return objective.loss(to_vector(params), batch)
 
-        value, grads = trees.value_and_descent_gradient(value_fn, params)
-        updates, state = optimizer.update(grads, state, params, value=value, value_fn=value_fn)
-        drawn = optax.tree.where(index == chosen, params, drawn)
-        return optax.apply_updates(params, updates), drawn, state
+        value, grads = trees.value_and_descent_gradient(value_fn, old.last)
+        updates, state = optimizer.update(
+            grads, old.optimizer_state, old.last, value=value, value_fn=value_fn
+        )
+        drawn = optax.tree.where(index == drawn_step, old.last, old.drawn)
+        return _Iterates(optax.apply_updates(old.last, updates), drawn, state)
 
-    params = _to_tree(objective, snapshot.x)
-    carry = params, params, refresh(state, params, _to_tree(objective, snapshot.grad))
-    params, drawn, state = jax.lax.fori_loop(jnp.int32(0), jnp.int32(inner.steps), step, carry)
-    return trees.real_coordinates(params)[0], trees.real_coordinates(drawn)[0], state
-
-
-def _examine(
-    problem: Problem, level: Level, start: Point, point: Point, run: Run, progress: Progress
-) -> tuple[Run, Progress]:
-    """Ends the run if a snapshot is a minimum, by a mass that is fitted there."""
-    eps = problem.objective.eps
-    _, mass, unit = fit_mass(problem, level, point, start)
-    mass = mass.focus(point.slope, None, unit, eps)
-    gain, limits = mass.gain(point.slope), tolerances(point, mass, unit, start, eps)
-    progress = progress.after(point, gain, limits)
-    converged = progress.at_minimum(point, mass, gain, limits) & ~mass.saddle
-    run = run._replace(best=backend.select(converged, point, run.best))
-    return confirm(problem, run.end_if(converged, Status.CONVERGED), mass, unit), progress
+    params, grad = map(objective.template.trainable_at, (snapshot.x, snapshot.grad))
+    first = _Iterates(last=params, drawn=params, optimizer_state=refresh(state, params, grad))
+    end = jax.lax.fori_loop(jnp.int32(0), jnp.int32(inner.steps), step, first)
+    return end._replace(last=to_vector(end.last), drawn=to_vector(end.drawn))
 
 
-def follow(problem: Problem, start: Point, settings: Settings, inner: InnerLoop, key: Array) -> Run:
+def _test_convergence(problem: Problem, level: Level, start: Point, state: _State) -> _State:
+    """Ends the run if the snapshot is a minimum, by a mass that is fitted there."""
+    point, eps = state.snapshot, problem.objective.eps
+    fit = fit_mass(problem, level, point, start)
+    mass = fit.mass.restrict(point.subgrad, None, fit.dispersion, eps)
+    decrement = mass.decrement(point.subgrad)
+    limits = tolerances(point, mass, fit.dispersion, start, eps)
+    progress = state.progress.after(point, decrement, limits)
+    stationary = progress.stationary(point, mass, decrement, limits)
+    converged = stationary & ~is_saddle(problem, point.x, fit, level.rows, wanted=stationary)
+    run = state.run._replace(best=backend.select(converged, point, state.run.best))
+    run = check_dropped(problem, run.end_if(converged, Status.CONVERGED), mass, fit.dispersion)
+    return state._replace(run=run, progress=progress)
+
+
+def run_svrg(
+    problem: Problem, start: Point, settings: Settings, inner: InnerLoop, key: Array
+) -> Run:
     """Runs the optimizer as it is: nothing is tuned, and no epoch is taken back."""
     objective, xp = problem.objective, namespace(start.x)
-    level = plan(problem, start.x)[-1]
-    period = math.ceil(level.cost / _EPOCH_COST)  # So examining takes at most half the time.
+    level = plan(objective, start.x)[-1]
+    test = functools.partial(_test_convergence, problem, level, start)
+    period = math.ceil(level.cost / _EPOCH_COST)  # So the test takes at most half the time.
 
-    def epoch(carry: tuple) -> tuple:
-        run, old, state, progress = carry
-        moved = _epoch(objective, inner, old, state, key, run.epochs)
-        x, drawn, state = moved if xp is np else jax.lax.stop_gradient(moved)
-        new = problem.at(xp.asarray(x))
-        improved = new.finite & (
-            loss_change(run.best, new, 16 * objective.eps * abs(run.best.loss)) < 0
-        )
-        run = run.record(new, backend.select(improved, new, run.best), xp.asarray(drawn), settings)
+    def epoch(state: _State) -> _State:
+        run = state.run
+        end = _epoch(objective, inner, state.snapshot, state.optimizer_state, key, run.epochs)
+        end = end if xp is np else jax.lax.stop_gradient(end)
+        new = problem.at(xp.asarray(end.last))
+        change = loss_change(run.best, new, LOSS_ROUNDING * objective.eps * abs(run.best.loss))
+        best = backend.select(new.finite & (change < 0), new, run.best)
+        run = run.record(new, best, xp.asarray(end.drawn), settings)
         run = run.end_if(~new.finite, Status.DIVERGED)
-        if settings.tol is None:
-            examine = functools.partial(_examine, problem, level, start, new)
-            due = new.finite & (run.epochs % period == 0)
-            run, progress = backend.when(due, lambda c: examine(*c), (run, progress))
-        return run, new, state, progress
+        state = _State(run, new, end.optimizer_state, state.progress)
+        if settings.tol is not None:
+            return state
+        return backend.apply_if(new.finite & (run.epochs % period == 0), test, state)
 
-    carry = Run.begin(start, settings), start, _first_state(objective, inner, start.x)
-    return backend.loop(lambda c: c[0].going(settings), epoch, (*carry, Progress.begin(start)))[0]
+    optimizer_state = _first_state(objective, inner, start.x)
+    first = _State(Run.begin(start, settings), start, optimizer_state, Progress.begin(start))
+    return backend.while_loop(lambda state: state.run.continues(settings), epoch, first).run
