@@ -151,7 +151,7 @@ def lacks_curvature(point: Point, mass: Mass) -> Array:
 
 
 def check_dropped(problem: Problem, run: Run, mass: Mass, dispersion: Array) -> Run:
-    """Takes back convergence if the loss falls along what `restrict` dropped as collinear.
+    """Takes back convergence if the loss falls along what the mass took for collinear.
 
     There the gradient is mostly rounding, but a directional derivative is not, since it cancels
     within each row before it sums over them.

@@ -20,7 +20,7 @@ _SUM_ROUNDING = 256  # The error of a sum over a million sorted rows.
 _MAX_FACTORINGS = 6  # Each resolves curvatures about eps times smaller, so few are ever needed.
 _RIDGE_SHARE = 1 / 16  # A curvature is resolved once the ridge is less than this share of it.
 _DAMPING = 0.3  # At a saddle, all curvatures rise by this share of the most negative one.
-_TEST_LENGTH = 0.2  # In √dispersion: far above rounding, but where the loss is still quadratic.
+_TEST_LENGTH = 0.2  # In √dispersion: as long as can be while the loss is still quadratic.
 _UNCHANGED = 0.1  # A slope that changes by this share of what M predicts has not changed.
 
 
@@ -33,7 +33,7 @@ class DenseMass(NamedTuple):
         diagonal: The curvature D along each coordinate.
         guessed: The coordinates that showed no curvature, whose mass is a guess.
         saddle: Whether the Hessian has a curvature below `SADDLE_CURVATURE`.
-        dropped: The downhill direction, of unit length in M, among those that `restrict` dropped.
+        dropped: A direction among those that steps ignore, along which the loss must prove flat.
     """
 
     root: Array
@@ -90,7 +90,13 @@ class DenseMass(NamedTuple):
             change = gradient_after(self.basis @ lengths) - grad
             unchanged = abs(change @ self.basis) < _UNCHANGED * lengths
             weights = xp.where(unchanged, xp.sqrt(_SYMMETRY_CURVATURE * eps * inflation), 1)
-            return mass._replace(root=weights[:, None] * self.root, basis=self.basis / weights)
+            # The test itself can be fooled by rounding, so the flattest are checked at the end.
+            doubtful = unchanged & _hidden_by_rounding(inflation, eps)
+            return mass._replace(
+                root=weights[:, None] * self.root,
+                basis=self.basis / weights,
+                dropped=_downhill(grad, self.basis, doubtful),
+            )
 
         return backend.apply_if(suspect.any(), test, self)
 
@@ -101,19 +107,26 @@ class DenseMass(NamedTuple):
 
         Without that, rounding would push the weights of collinear columns far apart.
         """
-        xp = namespace(grad)
-        basis = self.basis if free is None else backend.orthonormalizer(self.root, free)
-        inflation = _inflation(self.diagonal, basis)
+        mass = self
+        if free is not None:
+            basis = backend.orthonormalizer(self.root, free)
+            mass = self._replace(basis=basis, dropped=0 * self.dropped)
+        inflation = _inflation(self.diagonal, mass.basis)
         useless = _is_collinear(inflation, eps) & self._slope_is_rounding(
-            grad, basis, inflation, dispersion, _SUM_ROUNDING * eps
+            grad, mass.basis, inflation, dispersion, _SUM_ROUNDING * eps
         )
 
         def drop(mass: DenseMass) -> DenseMass:
-            slopes = (grad @ basis) * useless
-            dropped = basis @ xp.nan_to_num(-slopes / xp.linalg.norm(slopes))
-            return mass._replace(basis=basis * ~useless, dropped=dropped)
+            dropped = mass.dropped + _downhill(grad, mass.basis, useless)
+            return mass._replace(basis=mass.basis * ~useless, dropped=dropped)
 
-        return backend.apply_if(useless.any(), drop, self._replace(basis=basis))
+        return backend.apply_if(useless.any(), drop, mass)
+
+
+def _downhill(grad: Array, basis: Array, columns: Array) -> Array:
+    """The steepest descent among some columns of a basis, of unit length in M, or 0."""
+    xp, slopes = namespace(grad), (grad @ basis) * columns
+    return basis @ xp.nan_to_num(-slopes / xp.linalg.norm(slopes))
 
 
 def _inflation(diagonal: Array, basis: Array) -> Array:
@@ -123,6 +136,11 @@ def _inflation(diagonal: Array, basis: Array) -> Array:
 
 def _is_collinear(inflation: Array, eps: float) -> Array:
     return inflation * (_COLLINEAR * eps) ** 2 > 1
+
+
+def _hidden_by_rounding(inflation: Array, eps: float) -> Array:
+    """Whether the error of a long sum can be as large as a real effect along a direction."""
+    return inflation * (_SUM_ROUNDING * eps) ** 2 > 1
 
 
 class _Cholesky(NamedTuple):
@@ -205,8 +223,7 @@ def _refine(old: _Refinement, hessian_times: Operator, eps: float) -> _Refinemen
 def _unresolved(before: Array, after: Array, eps: float) -> Array:
     """Whether a flat direction, not yet clearly collinear, has still doubled its inflation."""
     flat = (eps * after > 1) & ~_is_collinear(after, eps / 2)
-    hidden_by_rounding = after * (_SUM_ROUNDING * eps) ** 2 > 1
-    return (flat & ((after > 2 * before) | hidden_by_rounding)).any()
+    return (flat & ((after > 2 * before) | _hidden_by_rounding(after, eps))).any()
 
 
 def fit_dense(hessian_times: Operator, guess: Array, interior: Array, eps: float) -> DenseMass:
