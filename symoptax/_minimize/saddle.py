@@ -9,9 +9,10 @@ from symoptax._minimize.dense_mass import SADDLE_CURVATURE, DenseMass
 from symoptax._minimize.fitting import Fit, sampled_hessian
 from symoptax._minimize.problem import Problem
 
-_MAX_STEPS = 20
-# Each component of b is standard normal, and under one in a thousand has a square below this.
-_SOLVED = 1e-6
+_MAX_STEPS = 300  # Enough to solve for a condition number of 1 / |SADDLE_CURVATURE|.
+# The residual keeps all of b's part along a negative eigenvector. That part is standard normal, so
+# the chance that it hides within this squared residual is under 1%.
+_SOLVED = 1e-4
 
 
 def is_saddle(problem: Problem, x: Array, fit: Fit, rows: int, wanted: Array) -> Array:
@@ -33,9 +34,8 @@ def is_saddle(problem: Problem, x: Array, fit: Fit, rows: int, wanted: Array) ->
         hessian_times = sampled_hessian(problem.objective, x, rows, fit.is_sum)
         included = problem.interior(x) & ~mass.guessed
         normal = np.random.default_rng(0).normal(size=len(x) + len(mass.factor)).astype(x.dtype)
-        b = (
-            normal[: len(x)] + normal[len(x) :] @ mass.factor
-        ) / mass.scales  # Its covariance is M.
+        # Its covariance is M, so the preconditioned problem favours no direction.
+        b = (normal[: len(x)] + normal[len(x) :] @ mass.factor) / mass.scales
         return conjugate_gradients(
             lambda p: included * (hessian_times(p[None])[0] - SADDLE_CURVATURE * mass.diagonal * p),
             lambda residual: included * mass.solve(residual),
