@@ -32,15 +32,19 @@ _CLEAR_FALL = 4  # A fall of this many decrements is more than the gradient's no
 
 
 class _Patience(NamedTuple):
-    """Epochs without progress before rounding is taken to be the cause, and before giving up."""
+    """Epochs without progress before each looser tolerance applies, and before giving up.
 
-    settle: int
+    The decrement is by then mostly rounding, so it gets several chances to meet the last one.
+    """
+
+    settled: int
+    loosest: int
     give_up: int
 
 
 def _patience(mass: Mass) -> _Patience:
     """Newton's method improves at every step, but L-BFGS from a sketch has long pauses."""
-    return _Patience(2, 16) if isinstance(mass, DenseMass) else _Patience(12, 60)
+    return _Patience(2, 16, 24) if isinstance(mass, DenseMass) else _Patience(12, 60, 90)
 
 
 class Tolerances(NamedTuple):
@@ -49,13 +53,13 @@ class Tolerances(NamedTuple):
     Attributes:
         strict: A decrement that is not worth another epoch.
         settled: A decrement that may be left once the epochs no longer reduce it.
-        exhausted: A decrement that may be left once the run has given up.
+        loosest: A decrement that may be left when the run is about to give up.
         loss_error: A change of the loss that may be only rounding.
     """
 
     strict: Array
     settled: Array
-    exhausted: Array
+    loosest: Array
     loss_error: Array
 
 
@@ -84,14 +88,14 @@ def tolerances(point: Point, mass: Mass, dispersion: Array, start: Point, eps: f
         # The parameters are then right to eps^¾, since the loss is quadratic in their error.
         strict = count * eps**1.5 * scale + xp.minimum(rounding, eps * scale)
         settled = _DENSE_DECREMENT * eps * dispersion + many_steps
-        exhausted = xp.maximum(settled, min(_LARGEST_GAP, eps**_GAP_EXPONENT) * dispersion)
+        loosest = xp.maximum(settled, min(_LARGEST_GAP, eps**_GAP_EXPONENT) * dispersion)
     else:
         share = count * (_SKETCH_GRADIENT * eps) ** 2
         strict = share * scale
         settled = _SKETCH_EASING * share * dispersion + one_step
-        exhausted = _SKETCH_EASING * settled + many_steps
+        loosest = _SKETCH_EASING * settled + many_steps
     loss_error = LOSS_ROUNDING * (eps * xp.abs(point.loss) + one_step) + eps**0.5 * scale
-    return Tolerances(strict + at_zero, settled, exhausted, loss_error)
+    return Tolerances(strict + at_zero, settled, loosest, loss_error)
 
 
 class Progress(NamedTuple):
@@ -121,7 +125,7 @@ class Progress(NamedTuple):
         xp, faded = namespace(decrement), self.peak_decrement / 2
         noise = _CLEAR_FALL * xp.maximum(decrement, self.peak_decrement)
         fall = -loss_change(self.reference, point, limits.loss_error)
-        fell = fall > xp.minimum(noise, _LUCK * limits.exhausted)
+        fell = fall > xp.minimum(noise, _LUCK * limits.loosest)
         fell |= self.reference.loss - point.loss > limits.loss_error / LOSS_ROUNDING
         improved = Progress(point, xp.minimum(decrement, self.least_decrement), xp.int32(0), faded)
         idled = self._replace(
@@ -131,7 +135,7 @@ class Progress(NamedTuple):
 
     def settled(self, mass: Mass) -> Array:
         """Whether rounding seems to have stopped the run."""
-        return self.idle_epochs >= _patience(mass).settle
+        return self.idle_epochs >= _patience(mass).settled
 
     def exhausted(self, mass: Mass) -> Array:
         """Whether it is time to give up."""
@@ -141,7 +145,7 @@ class Progress(NamedTuple):
         """Whether nothing is left to gain by this mass, or nothing that rounding allows."""
         worst = namespace(decrement).clip(self.peak_decrement, decrement, _LUCK * decrement)
         small = (decrement <= limits.strict) | (self.settled(mass) & (worst <= limits.settled))
-        small |= self.exhausted(mass) & (worst <= limits.exhausted)
+        small |= (self.idle_epochs >= _patience(mass).loosest) & (worst <= limits.loosest)
         return small & ~lacks_curvature(point, mass)
 
 

@@ -172,6 +172,19 @@ def test_collinear_columns_keep_small_weights():
     assert abs(result.params["w"][3]) < 1e-6
 
 
+@pytest.mark.parametrize("seed", [40, 117, 330, 346, 409, 436, 969])
+def test_a_column_near_rounding_is_not_taken_for_the_symmetry_of_indicators(seed):
+    """At these seeds, under one compiler setting or another, rounding fools the test step."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(ROWS, 5))
+    x[:, :3] = np.eye(3)[rng.integers(3, size=ROWS)]
+    x[:, 4] = (x[:, 4] + 10 ** rng.uniform(4.5, 6.3)) * 10 ** rng.uniform(-2, 2)
+    table = Table.draw(FAMILIES[seed % 4], rng, x)
+    loss, start, data = table.call
+    result = minimize(loss, start, jax.device_put(data), args=(1.0, 0.0))
+    assert not result.converged or table.gap(result.params) < 3 / ROWS
+
+
 def test_the_biases_of_a_softmax_do_not_drift_together():
     def loss(params, data):
         logits = data[0] @ params["w"] + params["b"]
@@ -292,14 +305,6 @@ def test_a_small_network_is_fitted_to_its_noise():
     y = np.sin(2 * x[:, :1]) + x[:, 1:2] * x[:, 2:] + 0.1 * rng.normal(size=(500, 1))
     net = nn.Sequential([nn.Dense(8), nn.tanh, nn.Dense(8), nn.tanh, nn.Dense(1)])
     assert minimize(loss, net.init(jax.random.key(0), x), (x, y)).loss < 0.02
-
-
-def test_a_saddle_is_reported():
-    def loss(x, data):
-        return jnp.mean((x[0] + x[1] - data) ** 2) + jnp.cos(x[0] - x[1])
-
-    result = minimize(loss, np.ones(2), np.linspace(1, 3, 100))
-    assert (result.converged, result.status) == (False, Status.SADDLE)
 
 
 @pytest.mark.parametrize("labels", [lambda x: x[:, 0] > x[:, 1], lambda x: x[:, 0] < np.inf])

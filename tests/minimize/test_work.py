@@ -73,7 +73,7 @@ def test_scales_even_out_thousands_of_columns():
     assert epochs(lambda w, d: ridge(w * units, d, 5.0), start, (x, y)) <= 60
 
 
-def test_pinning_finds_the_zeros_of_correlated_columns():
+def test_the_active_set_finds_the_zeros_of_correlated_columns():
     table = drawn("squares", with_spectrum(1000, np.geomspace(1, 1e-6, 40)))
     assert epochs(*table.call, l1=1e-4) <= 12
 
