@@ -22,7 +22,17 @@ ModelLoss = Callable[..., jax.Array]
 
 
 class TrainState(train_state.TrainState):
-    """Linen's `TrainState`, which also forwards extra arguments such as `value_fn`."""
+    """Linen's `TrainState`, which also forwards extra arguments such as `value_fn`.
+
+    Examples:
+        >>> import jax, symoptax.flax
+        >>> tx, loss = symoptax.svrg_cm(0.1), lambda params: (params["x"] - 7) ** 2
+        >>> state = symoptax.flax.TrainState.create(apply_fn=None, params={"x": 0.0}, tx=tx)
+        >>> state = state.refresh({"x": -3.0})
+        >>> state = state.apply_gradients(grads=jax.grad(loss)(state.params), value_fn=loss)
+        >>> print(f"{state.params['x']:.2f}")
+        0.30
+    """
 
     def apply_gradients(self, *, grads: optax.Updates, **kwargs: Any) -> Self:
         """Takes a step. Keywords that name a field replace it; the rest go to `tx.update`."""
@@ -64,6 +74,16 @@ def svrg_step(
         loss_fn: `loss_fn(model, batch)`, the mean loss of a batch.
         batch: The batch.
         **extra_args: Passed on to the optimizer.
+
+    Examples:
+        >>> import jax.numpy as jnp, symoptax.flax
+        >>> from flax import nnx
+        >>> model = nnx.Dict(x=nnx.Param(jnp.zeros(())))
+        >>> loss = lambda model, batch: jnp.mean((model.x - batch) ** 2)
+        >>> optimizer = nnx.Optimizer(model, symoptax.svrg_cm(0.1), wrt=nnx.Param)
+        >>> before = symoptax.flax.svrg_step(optimizer, model, loss, jnp.array([3.0]))
+        >>> print(before, f"{model.x[...]:.1f}")
+        9.0 0.6
     """
     graph, params, *rest = nnx.split(model, optimizer.wrt, ...)
 
@@ -82,13 +102,32 @@ def svrg_step(
 def full_gradient(
     loss_fn: ModelLoss, model: nnx.Module, batches: Iterable[Any], *, wrt: Any = nnx.Param
 ) -> optax.Updates:
-    """`symoptax.full_gradient` of `loss_fn(model, batch)`. It leaves the model as it is."""
+    """`symoptax.full_gradient` of `loss_fn(model, batch)`. It leaves the model as it is.
+
+    Examples:
+        >>> import jax.numpy as jnp, symoptax.flax
+        >>> from flax import nnx
+        >>> model = nnx.Dict(x=nnx.Param(jnp.zeros(())))
+        >>> loss = lambda model, batch: jnp.mean((model.x - batch) ** 2)
+        >>> print(symoptax.flax.full_gradient(loss, model, [jnp.zeros(1), jnp.ones(1)])["x"][...])
+        -1.0
+    """
     graph, params, *rest = nnx.split(model, wrt, ...)
     args = (jax.tree_util.Partial(loss_fn), graph, rest)
     return _full_gradient.full_gradient(_pure_loss, params, batches, args=args)
 
 
 def refresh(optimizer: nnx.Optimizer, model: nnx.Module, full_grads: optax.Updates) -> None:
-    """`symoptax.refresh` for an `nnx.Optimizer`, in place."""
+    """`symoptax.refresh` for an `nnx.Optimizer`, in place.
+
+    Examples:
+        >>> import jax.numpy as jnp, symoptax.flax
+        >>> from flax import nnx
+        >>> model = nnx.Dict(x=nnx.Param(jnp.zeros(())))
+        >>> optimizer = nnx.Optimizer(model, symoptax.svrg_cm(0.1), wrt=nnx.Param)
+        >>> symoptax.flax.refresh(optimizer, model, nnx.state(model, nnx.Param))
+        >>> print(optimizer.opt_state.refreshed[...])
+        True
+    """
     pure = nnx.as_pure((optimizer.opt_state, nnx.state(model, optimizer.wrt), full_grads))
     nnx.update(optimizer.opt_state, nnx.state(_svrg.refresh(*pure)))

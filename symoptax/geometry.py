@@ -46,6 +46,13 @@ class Diagnostics(NamedTuple):
         total_energy: The loss plus the kinetic energy.
         step_size: The current η or ε.
         decay: The current β.
+
+    Examples:
+        >>> import symoptax
+        >>> optimizer = symoptax.psgd()
+        >>> found = symoptax.geometry.diagnostics(optimizer, optimizer.init(1.0), 1.0, 2.0, 1.0)
+        >>> print(found.step_size, found.decay)
+        1.0 0.5
     """
 
     kinetic_energy: jax.Array
@@ -95,6 +102,13 @@ def diagnostics(
         grads: The gradient there.
         loss: The loss there.
         **extra_args: Whatever else `optimizer.update` needs, such as `value_fn`.
+
+    Examples:
+        >>> import symoptax
+        >>> optimizer = symoptax.psgd()
+        >>> _, state = optimizer.update(2.0, optimizer.init(1.0))
+        >>> print(symoptax.geometry.diagnostics(optimizer, state, -1.0, -2.0, 1.0).total_energy)
+        3.0
     """
     *_, probe = _probed_step(optimizer, grads, state, params, **extra_args)
     energy = probe.kinetic_energy
@@ -113,6 +127,12 @@ def phase_map(
         optimizer: A symoptax optimizer, alone or in a chain.
         loss_fn: The potential, a function of the parameters.
         state: Supplies the step count and the mass. By default, the initial state.
+
+    Examples:
+        >>> import symoptax
+        >>> step = symoptax.geometry.phase_map(symoptax.psgd(), lambda x: x**2)
+        >>> print(*step(1.0, 0.0))
+        -1.0 -2.0
     """
 
     def advance(params: Tree, state: optax.OptState) -> tuple[Tree, optax.OptState, Probe]:
@@ -168,6 +188,11 @@ def jacobian(step: PhaseMap, params: Tree, momentum: Tree) -> jax.Array:
 
     Coordinates are the flattened parameters and then the flattened momentum. A complex leaf
     gives its real and then its imaginary part, and leaves that cannot train are left out.
+
+    Examples:
+        >>> from symoptax import geometry
+        >>> print(geometry.jacobian(lambda x, p: (x + p, p / 2), 0.0, 0.0).tolist())
+        [[1.0, 1.0], [0.0, 0.5]]
     """
     on_vector, point = _in_coordinates(step, params, momentum)
     return jax.jacfwd(on_vector)(point)
@@ -182,13 +207,25 @@ def _pulled_back(jacobian: jax.typing.ArrayLike) -> tuple[jax.Array, jax.Array]:
 
 
 def conformal_factor(jacobian: jax.typing.ArrayLike) -> jax.Array:
-    """The c that brings cΩ closest to JᵀΩJ, in least squares."""
+    """The c that brings cΩ closest to JᵀΩJ, in least squares.
+
+    Examples:
+        >>> from symoptax import geometry
+        >>> print(geometry.conformal_factor([[1.0, 1.0], [0.0, 0.5]]))
+        0.5
+    """
     form, omega = _pulled_back(jacobian)
     return jnp.sum(form * omega) / len(omega)
 
 
 def defect(jacobian: jax.typing.ArrayLike, factor: jax.typing.ArrayLike | None = None) -> jax.Array:
-    """The spectral norm of JᵀΩJ - cΩ, with c the given `factor` or else `conformal_factor`."""
+    """The spectral norm of JᵀΩJ - cΩ, with c the given `factor` or else `conformal_factor`.
+
+    Examples:
+        >>> from symoptax import geometry
+        >>> print(f"{geometry.defect([[1.0, 1.0], [0.0, 0.5]], factor=0.9):.2f}")
+        0.40
+    """
     form, omega = _pulled_back(jacobian)
     factor = conformal_factor(jacobian) if factor is None else factor
     return jnp.linalg.norm(form - jnp.asarray(factor, form.dtype) * omega, 2)
@@ -215,6 +252,13 @@ def estimate_defect(
         factor: The conformal factor c. By default it is estimated along the starting vector,
             which is exact for a conformal map and otherwise errs by about defect/√n.
         iterations: The number of power steps.
+
+    Examples:
+        >>> import jax
+        >>> from symoptax import geometry
+        >>> step = lambda x, p: (x + p, p / 2)
+        >>> print(f"{geometry.estimate_defect(step, 0.0, 0.0, jax.random.key(0), factor=0.9):.2f}")
+        0.40
     """
     on_vector, point = _in_coordinates(step, params, momentum)
     _, push = jax.linearize(on_vector, point)

@@ -1,4 +1,4 @@
-"""The rules of the study: a budget in seconds becomes a number of steps, and the peers are tuned."""
+"""The rules of the study: how seconds become steps, and how the peers are tuned."""
 
 import functools
 import math

@@ -79,6 +79,7 @@ def scaled_squared_norm(tree: Tree, axis_name: AxisName = None) -> tuple[jax.Arr
     """Returns s and ‖s·tree‖², where s is 1 unless the plain sum of squares overflows."""
     # A fixed power of two fits any finite input, and needs no pass to find the largest entry.
     exponents = (jnp.finfo(trees.wide_dtype(leaf)).maxexp for leaf in jax.tree.leaves(tree))
+    # It is 2⁻⁸⁰ in float32, which brings the largest squares to 2⁹⁶ and leaves room for their sum.
     small = 2.0 ** (-min(exponents, default=128) * 5 // 8)
     leaves = _with_small_leaves_joined(tree)
     # The barriers stop XLA from sharing, and so storing, a widened copy or a broadcast of a leaf.

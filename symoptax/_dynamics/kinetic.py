@@ -27,7 +27,16 @@ class Kinetic(NamedTuple):
             to drift. A restart test calls it too, and drops the result.
         adapted_velocity: `(momentum, mass, grads, kept, count) -> (∇K, mass)`, which is called in
             place of `adapt` and `velocity` if they would repeat work. `kept` is the momentum
-            without any look-ahead.
+            without any look-ahead. Set it to None if you replace either of those.
+
+    Examples:
+        K = |p| gives sign descent with momentum:
+
+        >>> import jax.numpy as jnp, symoptax
+        >>> cone = symoptax.kinetic.Kinetic(lambda p, _: jnp.abs(p), lambda p, _: jnp.sign(p))
+        >>> direction = symoptax.symplectic_momentum(1.0, 0.9, kinetic=cone)
+        >>> print(direction.update(-7.0, direction.init(0.0))[0])
+        -1.0
     """
 
     value: Callable[[Tree, Any], jax.Array]
@@ -38,25 +47,30 @@ class Kinetic(NamedTuple):
 
 
 def newtonian() -> Kinetic:
-    """K = ‖p‖²/2, whose velocity is the momentum itself."""
+    """K = ‖p‖²/2, whose velocity is the momentum itself.
+
+    Examples:
+        >>> import jax.numpy as jnp, symoptax
+        >>> print(symoptax.kinetic.newtonian().value(jnp.array([3.0, 4.0]), None))
+        12.5
+    """
     return Kinetic(lambda p, _: norms.inner(p, p) / 2, lambda p, _: p)
 
 
 @functools.partial(jax.jit, static_argnames="axis_name")
-def _relativistic(momentum: Tree, delta: Scalar, axis_name: AxisName) -> tuple[jax.Array, Tree]:
+def _relativistic_energy(momentum: Tree, delta: Scalar, axis_name: AxisName) -> jax.Array:
+    """‖p‖²/(1 + √(1 + δ‖p‖²)), a form of K that neither cancels nor divides by δ."""
     scale, squared = norms.scaled_squared_norm(momentum, axis_name)
-    lorentz = jnp.sqrt(scale**2 + delta * squared)
-    velocity = trees.scale(1 / lorentz, trees.scale(scale, momentum))
-    return squared / (scale + lorentz) / scale, velocity
+    return squared / (scale + jnp.sqrt(scale**2 + delta * squared)) / scale
 
 
 @functools.partial(jax.jit, static_argnames="axis_name")
-def two_relativistic_drifts(
-    momentum: Tree, decay: Scalar, delta: Scalar, axis_name: AxisName
+def relativistic_velocity(
+    momentum: Tree, delta: Scalar, axis_name: AxisName, shares: tuple[Scalar, ...] = (1,)
 ) -> Tree:
-    """∇K(p) + ∇K(decay·p), which are parallel and so need only one norm."""
+    """The sum of ∇K(s·p) = s·p/√(1 + δ‖s·p‖²) over the shares s, which need only one norm."""
     scale, squared = norms.scaled_squared_norm(momentum, axis_name)
-    gain = sum(share * inverse_root(scale**2 + delta * share**2 * squared) for share in (1, decay))
+    gain = sum(share * inverse_root(scale**2 + delta * share**2 * squared) for share in shares)
     return trees.scale(gain, trees.scale(scale, momentum))
 
 
@@ -68,9 +82,15 @@ def relativistic(delta: jax.typing.ArrayLike = 1.0, *, axis_name: AxisName = Non
     Args:
         delta: The inverse square of the speed limit. Zero gives the Newtonian energy.
         axis_name: The `shard_map` axes that the parameters are split over, if any.
+
+    Examples:
+        >>> import jax.numpy as jnp, symoptax
+        >>> velocity = symoptax.kinetic.relativistic().velocity(jnp.array([3e6, 4e6]), None)
+        >>> print(f"{velocity[0]:.2f} {velocity[1]:.2f}")
+        0.60 0.80
     """
     curvature = arguments.number("delta", delta)
     return Kinetic(
-        lambda p, _: _relativistic(p, curvature, axis_name)[0],
-        lambda p, _: _relativistic(p, curvature, axis_name)[1],
+        lambda p, _: _relativistic_energy(p, curvature, axis_name),
+        lambda p, _: relativistic_velocity(p, curvature, axis_name),
     )

@@ -25,6 +25,13 @@ class MomentumState(NamedTuple):
         momentum: A tree like the parameters, with the gradient's sign.
         mass: The kinetic energy's own state, or None.
         unfinished: For ESGD and RGD, the ε and β of the step whose closing is left to the next.
+
+    Examples:
+        >>> import symoptax
+        >>> heavy_ball = symoptax.symplectic_momentum(kick=0.5, decay=0.9)
+        >>> _, state = heavy_ball.update(3.0, heavy_ball.init(0.0))
+        >>> print(state.count, state.momentum)
+        1 1.5
     """
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name, though tuples have a `count`.

@@ -7,6 +7,8 @@ import optax
 from symoptax._core import arguments
 from symoptax._core.arguments import Scalar
 
+_WARM_UP_SHARE = 0.05  # As is usual for Adam.
+
 
 def step_number(count: jax.typing.ArrayLike) -> jax.Array:
     """The papers' t, which starts at 1. It is a float, so the largest count cannot wrap."""
@@ -51,10 +53,8 @@ def rise_and_fall(peak: optax.Schedule, total_steps: Scalar) -> optax.Schedule:
 
     def schedule(count: jax.typing.ArrayLike) -> jax.Array:
         step = step_number(count)
-        rising, falling = (
-            step / (0.05 * total_steps),
-            (total_steps + 1 - step) / (0.95 * total_steps),
-        )
+        rising = step / (_WARM_UP_SHARE * total_steps)
+        falling = (total_steps + 1 - step) / ((1 - _WARM_UP_SHARE) * total_steps)
         return peak(count) * jnp.clip(jnp.minimum(rising, falling), 0, 1)
 
     return schedule

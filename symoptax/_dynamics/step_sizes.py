@@ -17,10 +17,11 @@ from symoptax._dynamics.weight_scales import weight_scales
 
 _WARM_UP = 30  # Steps.
 _TRAINED_SHARE = 1 / 8  # Of the usual step, for weights that have something to lose.
+# Of the running means: the heading spans about 5 steps, and the usual agreement about 20.
 _HEADING_RATE, _AGREEMENT_RATE = 0.18, 0.05
 # The log of the boost moves by _PACE·(z - _DOUBT), for an agreement z of typical size 1.
 _PACE, _DOUBT, _LARGEST_AGREEMENT = 0.1, 0.06, 3
-_LARGEST_LOG_BOOST = 6
+_LARGEST_LOG_BOOST = 6  # A factor of 400 carries a leaf to targets that nobody has scaled.
 _LARGEST_RISE = 2  # Of the rate in one step. A linear warm-up rises no faster.
 
 
@@ -87,25 +88,32 @@ def _measured(state: StepSizeState, params: Tree) -> StepSizeState:
     return state._replace(scales=scales, trained=trained)
 
 
-@jax.jit
-def _step(
-    state: StepSizeState, grads: Tree, directions: Tree, leaders: jax.Array
-) -> tuple[Tree, StepSizeState]:
-    """Scales the directions by `state.sizes`, and moves the boosts."""
-    structure, headings = jax.tree.structure(state.heading), jax.tree.leaves(state.heading)
-    gradients = jax.tree.leaves(trees.pad(grads, state.heading))
+def _agreement(
+    state: StepSizeState, grads: Tree, leaders: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Each leaf's z = ⟨gradient, heading⟩/usual, summed into its leader, and the new usual."""
+    gradients, headings = map(jax.tree.leaves, (trees.pad(grads, state.heading), state.heading))
     agreement = norms.leafwise_inner(gradients, headings).astype(state.sizes.dtype)
     agreement = jnp.zeros_like(agreement).at[leaders].add(agreement)
     rate = jnp.maximum(1 / step_number(state.age), _AGREEMENT_RATE).astype(agreement.dtype)
     usual = state.usual_agreement + rate * (jnp.abs(agreement) - state.usual_agreement)
     known = usual > jnp.finfo(usual.dtype).tiny ** 0.5
-    z = jnp.where(known, agreement / jnp.where(known, usual, 1), 0)
+    return jnp.where(known, agreement / jnp.where(known, usual, 1), 0), usual
+
+
+@jax.jit
+def _step(
+    state: StepSizeState, grads: Tree, directions: Tree, leaders: jax.Array
+) -> tuple[Tree, StepSizeState]:
+    """Scales the directions by `state.sizes`, and moves the boosts and the heading."""
+    z, usual = _agreement(state, grads, leaders)
     rise = _PACE * (jnp.clip(z, -_LARGEST_AGREEMENT, _LARGEST_AGREEMENT) - _DOUBT)
     # There is a floor because agreement is short-sighted: it asks for steps that are too small.
     floor = jnp.log(jnp.minimum((step_number(state.age) + 1) / _WARM_UP, 1)).astype(rise.dtype)
 
     moving = trees.after(rise.sum(), trees.restrict(state.heading, directions))
     turned = trees.add_scaled(trees.scale(1 - _HEADING_RATE, moving), _HEADING_RATE, directions)
+    structure = jax.tree.structure(state.heading)
     sizes = trees.restrict(jax.tree.unflatten(structure, state.sizes), directions)
     return jax.tree.map(trees.scale, sizes, directions), state._replace(
         age=optax.safe_increment(state.age),

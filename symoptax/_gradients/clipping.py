@@ -15,13 +15,14 @@ from symoptax._dynamics.schedules import fading_rate
 
 Scope = Literal["global", "leaf"]
 SCOPES = ("global", "leaf")
-_SPIKE = 3.0
+_SPIKE = 3.0  # Times the usual norm. Minibatch noise seldom reaches this.
 # In the first steps, the usual norm exceeds the present one by at most this for each step taken.
 _FIRST_STEPS, _TRUST = 12, 10.0
 
 
 @functools.partial(jax.jit, static_argnames="axis_name")
 def clipped(grads: optax.Updates, max_norm: Scalar, axis_name: AxisName) -> optax.Updates:
+    """Gives min(1, max_norm/‖g‖)·g."""
     scale, squared = norms.scaled_squared_norm(grads, axis_name)
     active = squared > jnp.square(max_norm * scale)
     # Selecting before the root and the quotient keeps derivatives finite at 0 and at infinity.
@@ -69,6 +70,7 @@ class NormalizeState(NamedTuple):
 
 @jax.jit
 def _normalize(grads: optax.Updates, state: NormalizeState) -> tuple[optax.Updates, NormalizeState]:
+    """Gives g/max(usual, ‖g‖/3), where the usual norm then moves towards min(‖g‖, 3·usual)."""
     scale, squared = norms.scaled_squared_norm(grads)
     norm = (squared * inverse_root(squared) / scale).astype(state.norm.dtype)
     # A few gradients are little evidence: the first may have been the spike.
@@ -87,6 +89,14 @@ def normalize_by_running_norm() -> optax.GradientTransformationExtraArgs:
     """Divides the gradient by its recent norm, and clips the result at a norm of 3.
 
     What follows is then blind to the scale of the loss, and one spike cannot fill a momentum.
+
+    Examples:
+        >>> import symoptax
+        >>> normalize = symoptax.normalize_by_running_norm()
+        >>> usual, state = normalize.update(50.0, normalize.init(0.0))
+        >>> spike, state = normalize.update(1e6, state)
+        >>> print(f"{usual:.1f} {spike:.1f}")
+        1.0 3.0
     """
 
     def init(params: optax.Params) -> NormalizeState:

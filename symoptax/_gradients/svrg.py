@@ -31,6 +31,11 @@ class SvrgState(NamedTuple):
         snapshot: The parameters at the last `refresh`.
         full_grads: The gradient over all the data there, in at least float32.
         inner_state: The inner optimizer's state.
+
+    Examples:
+        >>> import optax, symoptax
+        >>> print(symoptax.svrg(optax.sgd(0.1)).init(0.0).refreshed)
+        False
     """
 
     count: jax.Array  # type: ignore[assignment]  # Optax's name, though tuples have a `count`.
@@ -181,6 +186,13 @@ def refresh(
         state: Any state that holds that of `svrg`, at any depth.
         params: The new snapshot. It is copied, so it may be donated afterwards.
         full_grads: The gradient over all the data at `params`, as from `full_gradient`.
+
+    Examples:
+        >>> import optax, symoptax
+        >>> state = symoptax.svrg(optax.sgd(0.1)).init(0.0)
+        >>> state = symoptax.refresh(state, params=2.0, full_grads=-3.0)
+        >>> print(state.snapshot, state.full_grads)
+        2.0 -3.0
     """
     if not trees.find(SvrgState, state):
         raise ValueError(

@@ -50,7 +50,8 @@ def _checked_layout(leaves: Leaves, chosen: dict[str, Route], masses: Masses) ->
     def form(mass: DiagonalMass | KroneckerMass) -> tuple | None:
         if isinstance(mass, DiagonalMass):
             return None
-        return set(mass.members), len(mass.rest), [f if f is None else f.shape[1] for f in mass[:2]]
+        sizes = [factor if factor is None else factor.shape[1] for factor in mass.factors]
+        return set(mass.members), len(mass.rest), sizes
 
     layout = stacks(leaves, chosen)
     wanted: Masses = {state_key(name): None for name, route in chosen.items() if not route.rows}
@@ -73,6 +74,14 @@ class _Observation(NamedTuple):
     fit_every: Any
 
 
+class _Motion(NamedTuple):
+    """K and ∇K at a momentum, and the masses that they hold for."""
+
+    energy: jax.Array
+    velocity: Tree
+    masses: Masses
+
+
 def _tracked(masses: Masses, seen: _Observation) -> Masses:
     """The diagonal masses follow every gradient."""
     return masses | {
@@ -89,7 +98,7 @@ def _fitted_if_due(layout: Layout, masses: Masses, seen: _Observation) -> tuple[
     due, old = fitting.is_due(seen.step, gap), {stack.key: masses[stack.key] for stack in layout}
 
     def fit() -> tuple[Masses, float]:
-        samples = jax.tree.map(fitting.surprise, seen.grads, seen.momentum)
+        samples = jax.tree.map(fitting.innovation, seen.grads, seen.momentum)
         rate = due * fitting.rate(seen.step, gap)
         return {s.key: stacked_masses.fit(s, old[s.key], samples, rate) for s in layout}, 1.0
 
@@ -139,28 +148,33 @@ def routed_energy(
             return jnp.zeros(())
         return _new_masses(trees.by_name(params), routes_of(params))
 
-    def move(momentum: Tree, masses: Masses, seen: _Observation | None = None) -> tuple:
+    def move(momentum: Tree, masses: Masses, seen: _Observation | None = None) -> _Motion:
         if not (leaves := trees.by_name(momentum)):
-            return jnp.zeros(()), momentum, masses
+            return _Motion(jnp.zeros(()), momentum, masses)
         chosen = routes_of(momentum)
         speeds = {name: route.speed for name, route in chosen.items() if route.speed is not None}
         layout = _checked_layout(leaves, chosen, masses)
         energy, velocities, masses = _move(layout, masses, leaves, speeds, seen)
         structure = jax.tree.structure(momentum)
-        return energy, jax.tree.unflatten(structure, map(velocities.get, leaves)), masses
+        return _Motion(energy, jax.tree.unflatten(structure, map(velocities.get, leaves)), masses)
 
-    def step(momentum: Tree, masses: Masses, grads: Tree, kept: Tree, count: jax.Array) -> tuple:
+    def adapted_velocity(
+        momentum: Tree, masses: Masses, grads: Tree, kept: Tree, count: jax.Array
+    ) -> tuple[Tree, Masses]:
         seen = _Observation(trees.by_name(trees.widen(grads)), trees.by_name(kept), count, gap)
-        return move(momentum, masses, seen)[1:]
+        motion = move(momentum, masses, seen)
+        return motion.velocity, motion.masses
+
+    def adapt(masses: Masses, grads: Tree, momentum: Tree, count: jax.Array) -> Masses:
+        _, masses = adapted_velocity(momentum, masses, grads, momentum, count)
+        return masses
 
     return Kinetic(
-        value=lambda momentum, masses: move(momentum, masses)[0],
-        velocity=lambda momentum, masses: move(momentum, masses)[1],
+        value=lambda momentum, masses: move(momentum, masses).energy,
+        velocity=lambda momentum, masses: move(momentum, masses).velocity,
         init=init,
-        adapt=lambda masses, grads, momentum, count: step(momentum, masses, grads, momentum, count)[
-            1
-        ],
-        adapted_velocity=step,
+        adapt=adapt,
+        adapted_velocity=adapted_velocity,
     )
 
 
@@ -177,6 +191,13 @@ def kronecker(*, routing: Routing = None, fit_every: jax.typing.ArrayLike | None
         routing: Overrides of the routes. See `routes`.
         fit_every: The mean number of steps between fits of the factors. By default it starts
             at 1 and grows to 32, sooner for wider layers.
+
+    Examples:
+        >>> import jax.numpy as jnp, symoptax
+        >>> direction = symoptax.symplectic_momentum(0.1, 0.9, kinetic=symoptax.kinetic.kronecker())
+        >>> velocity, _ = direction.update(100 * jnp.eye(3), direction.init(jnp.zeros((3, 3))))
+        >>> print(f"{jnp.sqrt(jnp.mean(velocity**2)):.1f}")
+        1.0
 
     References:
         Li, Preconditioned Stochastic Gradient Descent, 2018. Gupta, Koren and Singer, Shampoo,

@@ -51,7 +51,7 @@ def _kernels(masses: Masses) -> dict[str, _Kernel]:
     found: dict[str, _Kernel] = {}
     for key, mass in masses.items():
         if isinstance(mass, KroneckerMass):
-            sides = [f if f is None else math.isqrt(f.shape[1]) for f in mass[:2]]
+            sides = [f if f is None else math.isqrt(f.shape[1]) for f in mass.factors]
             found |= {name: _Kernel(key, sides, at) for name, at in map(read_label, mass.members)}
     return {key: found[key] for key in sorted(found, key=lambda key: key.replace(":", "/"))}
 

@@ -17,8 +17,10 @@ from symoptax._core.statistics import inverse_root, running_mean
 from symoptax._dynamics.schedules import fading_rate, step_number
 
 _LARGEST_FACTOR = 300.0  # Relative to its size along the gradient.
-_LAG = 0.2
-_RESTING_MOMENTUM = 0.02  # Relative to a gradient.
+_MEAN_RATE = 0.2  # Of `spread` and `rest`, which must keep up with each fit.
+_RESTING_MOMENTUM = 0.02  # Relative to a gradient. Below it, the step shrinks with the momentum.
+_RIDGE = 8  # Rounding errors of a factor's largest entry, which keep it positive definite.
+_POWER_STEPS = 2  # The estimate only caps a rate, so it may be rough.
 
 # Bfloat16 on a TPU and TF32 on a GPU are enough to apply a factor. Fitting one needs full float32
 # to keep it positive definite.
@@ -27,6 +29,11 @@ _APPLY, _FIT = "default", "highest"
 
 def _product(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.real(jnp.conj(x) * y)
+
+
+def _mean_product(x: jax.Array, y: jax.Array, lengths: jax.Array) -> jax.Array:
+    """The mean of x·y over a tile whose padding lies beyond `lengths`."""
+    return _product(x, y).sum() / lengths.prod()
 
 
 class DiagonalMass(NamedTuple):
@@ -60,13 +67,16 @@ def _largest_squared_singular_value(matrix: jax.Array) -> jax.Array:
         return jnp.matmul(image.conj(), matrix, precision=_APPLY).conj()
 
     longest_row = matrix[jnp.argmax(jnp.sum(jnp.abs(matrix) ** 2, 1))].conj()
-    return jnp.linalg.norm(jax.lax.fori_loop(0, 2, power_step, longest_row))
+    return jnp.linalg.norm(jax.lax.fori_loop(0, _POWER_STEPS, power_step, longest_row))
 
 
 def _whiten_further(
     factor: jax.Array, white: jax.Array, columns: jax.Array, rate: jax.Array, peak: jax.Array
 ) -> jax.Array:
-    """A ← TAT, with T = I - (rate/4)(WWᵀ/columns - I), brings W's rows closer to white."""
+    """A ← TAT, with T = I - (rate/4)(WWᵀ/columns - I), brings W's rows closer to white.
+
+    `peak` is the largest eigenvalue of WWᵀ. A rate below columns/peak keeps T positive definite.
+    """
     factor = factor.reshape(len(white), -1)
     sizes = jnp.diag(factor).real
     rate = jnp.minimum(rate, columns / peak) / 4
@@ -78,7 +88,7 @@ def _whiten_further(
         return diagonal[:, None] * matrix - rate / columns * product
 
     factor = shrink(shrink(factor).T.conj())
-    ridge = 8 * jnp.finfo(factor.dtype).eps * sizes.max()
+    ridge = _RIDGE * jnp.finfo(factor.dtype).eps * sizes.max()
     return ((factor + factor.T.conj()) / 2).ravel() + ridge * _identity_like(sizes != 0)
 
 
@@ -126,64 +136,92 @@ class KroneckerMass(NamedTuple):
         zero = jnp.zeros((), jnp.finfo(dtype).dtype)
         return cls(left, right, zero, zero, {})
 
+    @property
+    def factors(self) -> tuple[jax.Array | None, jax.Array | None]:
+        """By axis."""
+        return self.left, self.right
+
     def _lengths(self, extent: jax.Array) -> jax.Array:
         return extent.sum(1).astype(self.rest.dtype)
 
     def _slice_means(self, values: jax.Array, lengths: jax.Array) -> jax.Array:
-        axes = tuple(axis for axis, factor in enumerate(self[:2]) if factor is not None)
+        """Means over the axes that have a factor."""
+        axes = tuple(axis for axis, factor in enumerate(self.factors) if factor is not None)
         return values.sum(axes, keepdims=True) / math.prod(lengths[axis] for axis in axes)
 
-    def _slices(self, lengths: jax.Array) -> jax.Array | int:
-        return math.prod(lengths[axis] for axis, factor in enumerate(self[:2]) if factor is None)
+    def _slice_count(self, lengths: jax.Array) -> jax.Array | int:
+        return math.prod(
+            lengths[axis] for axis, factor in enumerate(self.factors) if factor is None
+        )
+
+    def _balanced(
+        self, unit: jax.Array, lengths: jax.Array
+    ) -> tuple["KroneckerMass", jax.Array, jax.Array]:
+        """Rescales the factors so that mean(G·AG) = mean(G·AGB) = 1 for a sample G of unit size.
+
+        Only the product of their sizes matters, so this changes no step, and keeps both in range.
+
+        Returns:
+            The mass, its AGB, and the scale that was taken out of it.
+        """
+        image, factors, scale = unit, [], jnp.ones_like(self.rest)
+        for axis, factor in enumerate(self.factors):
+            if factor is not None:
+                image = _apply(factor, image, axis, _FIT)
+                size = _mean_product(unit, image, lengths)
+                image, scale, factor = image / size, scale * size, factor / size
+            factors.append(factor)
+        left, right = factors
+        mass = self._replace(left=left, right=right)
+        return mass._replace(spread=self.spread / scale, rest=self.rest / scale), image, scale
+
+    def _whitened(self, unit: jax.Array, image: jax.Array, lengths: jax.Array) -> jax.Array:
+        """W ∝ AGB, of unit size. Along an axis with no factor, each slice is divided by its √q."""
+        if self.left is None or self.right is None:
+            q = self._slice_means(_product(unit, image), lengths)
+            image *= inverse_root(q + _RESTING_MOMENTUM**2)
+        return image * inverse_root(_mean_product(image, image, lengths))
 
     def fit(self, sample: jax.Array, extent: jax.Array, rate: jax.Array) -> "KroneckerMass":
         """One multiplicative step on the factors. A zero sample or rate changes nothing."""
-        lengths = self._lengths(extent)
-
-        def mean_product(x: jax.Array, y: jax.Array) -> jax.Array:
-            return _product(x, y).sum() / (lengths[0] * lengths[1])
-
-        power = mean_product(sample, sample)
+        rows, columns = lengths = self._lengths(extent)
+        power = _mean_product(sample, sample, lengths)
         present = (power >= jnp.finfo(power.dtype).tiny) & (rate > 0)
         unit = jnp.where(present, sample * inverse_root(power), 1)  # Keeps NaN from derivatives.
-        white, factors, gauge = unit, [], jnp.ones_like(power)
-        for axis, factor in enumerate(self[:2]):
-            if factor is not None:
-                # Only the product of the factors' sizes matters. Holding each at 1 along the
-                # gradient keeps both in range.
-                white = _apply(factor, white, axis, _FIT)
-                size = mean_product(unit, white)
-                white, gauge, factor = white / size, gauge * size, factor / size
-            factors.append(factor)
-        if self.left is None or self.right is None:
-            q = self._slice_means(_product(unit, white), lengths)
-            white *= inverse_root(q + _RESTING_MOMENTUM**2)
-        white *= inverse_root(mean_product(white, white))
+
+        mass, image, scale = self._balanced(unit, lengths)
+        white = mass._whitened(unit, image, lengths)
         peak = _largest_squared_singular_value(white)
-        left, right = (
-            None if factor is None else _whiten_further(factor, rows, columns, rate, peak)
-            for factor, rows, columns in zip(
-                factors, (white, white.T.conj()), (lengths[1], lengths[0]), strict=True
+        if mass.left is not None:
+            mass = mass._replace(left=_whiten_further(mass.left, white, columns, rate, peak))
+        if mass.right is not None:
+            mass = mass._replace(
+                right=_whiten_further(mass.right, white.T.conj(), rows, rate, peak)
             )
-        )
-        rest = running_mean(self.rest / gauge, power, _LAG)
-        fitted = KroneckerMass(left, right, self.spread / gauge, rest, self.members)
+        mass = mass._replace(rest=running_mean(mass.rest, power, _MEAN_RATE))
+
         # Should rounding ever leave a factor indefinite, the layer would stop. It starts afresh.
-        usable = (gauge > 0) & jnp.isfinite(peak * gauge)
-        after = optax.tree.where(present, optax.tree.where(usable, fitted, self._reset()), self)
+        usable = (scale > 0) & jnp.isfinite(peak * scale)
+        after = optax.tree.where(present, optax.tree.where(usable, mass, self._reset()), self)
         return trees.overlay(after, self)
 
     def _reset(self) -> "KroneckerMass":
+        """The mass before any fit. The zeros on a factor's diagonal mark its padding."""
+
         def identity(factor: jax.Array) -> jax.Array:
             return _identity_like(factor[:: math.isqrt(len(factor)) + 1] != 0).astype(factor.dtype)
 
-        left, right = jax.tree.map(identity, self[:2])
+        left, right = jax.tree.map(identity, self.factors)
         return KroneckerMass(left, right, 0 * self.spread, 0 * self.rest, self.members)
 
     def move(
         self, momentum: jax.Array, extent: jax.Array, *, adapt: bool
     ) -> tuple[jax.Array, jax.Array, "KroneckerMass"]:
         """The energy, the velocity, and the mass that they hold for.
+
+        With q = mean(p·ApB) and r = 0.02²·rest, for each slice of n entries:
+
+            K = n·(√(q + r) - √r)/√spread,  ∇K = ApB/√((q + r)·spread)
 
         With `adapt`, the spread first follows this momentum.
         """
@@ -192,18 +230,18 @@ class KroneckerMass(NamedTuple):
         q = self._slice_means(_product(momentum, direction), lengths)
         if adapt:  # A tile need not wait for its first fit.
             mass = mass._replace(
-                rest=jnp.where(self.rest > 0, self.rest, q.sum() / self._slices(lengths))
+                rest=jnp.where(self.rest > 0, self.rest, q.sum() / self._slice_count(lengths))
             )
-        rest = _RESTING_MOMENTUM**2 * mass.rest
-        inverse_speed = inverse_root(q + rest)
+        resting_q = _RESTING_MOMENTUM**2 * mass.rest
+        inverse_speed = inverse_root(q + resting_q)
         if adapt:  # Slices count as far as they are in motion.
             squares = self._slice_means(_product(direction, direction), lengths)
             spread = (
                 jnp.sum(inverse_speed**2 * squares)
                 * inverse_root(jnp.sum(inverse_speed**2 * q)) ** 2
             )
-            mass = mass._replace(spread=running_mean(self.spread, spread, _LAG))
+            mass = mass._replace(spread=running_mean(self.spread, spread, _MEAN_RATE))
         gain = inverse_root(mass.spread)
-        per_slice = lengths[0] * lengths[1] / self._slices(lengths)
-        energy = gain * per_slice * jnp.sum((q + rest) * inverse_speed - jnp.sqrt(rest))
+        per_slice = lengths[0] * lengths[1] / self._slice_count(lengths)
+        energy = gain * per_slice * jnp.sum((q + resting_q) * inverse_speed - jnp.sqrt(resting_q))
         return energy, gain * inverse_speed * direction, trees.overlay(mass, self)

@@ -35,6 +35,14 @@ class Route(NamedTuple):
         bias: Whether the layer's bias joins the matrix, as the weight of one more input.
         tile: The most rows and columns in one of the pieces that the matrix is cut into, each with
             factors of its own. By default it suits the size of the model.
+
+    Examples:
+        Twelve layers that are stacked on the last axis:
+
+        >>> import numpy as np, symoptax
+        >>> layers = symoptax.kinetic.Route(stack=(2,), rows=(0,), dense=(True, True))
+        >>> print(symoptax.kinetic.routes({"w": np.zeros((8, 4, 12))}, {"w": layers})["w"].tile)
+        (8, 4)
     """
 
     stack: int | Axes
@@ -91,7 +99,8 @@ def input_side(name: str, route: Route, shapes: dict[str, Shape]) -> int | None:
     wanted = without_trailing_ones(shapes[bias])
     fitting = [s for s in (0, 1) if without_trailing_ones(stack + sides[1 - s]) == wanted]
     # Where a square matrix leaves it open, a `weight` has its outputs first, as in PyTorch.
-    return fitting[-_words(name)[-1].startswith("weight")] if fitting else None
+    choose = max if _words(name)[-1].startswith("weight") else min
+    return choose(fitting, default=None)
 
 
 def _default_route(name: str, shapes: dict[str, Shape]) -> Route:
@@ -118,7 +127,8 @@ def _default_routes(shapes: tuple[tuple[str, Shape], ...]) -> dict[str, Route]:
     found = {name: _default_route(name, by_name) for name in by_name}
     matrices = {name: matrices_of(name, r, by_name) for name, r in found.items() if r.rows}
     if not are_affordable(tuple(matrices.values())):
-        for name, (_, (rows, columns), _, _) in matrices.items():
+        for name, matrix in matrices.items():
+            rows, columns = matrix.core
             if min(rows, columns) < _THIN_SIDE:  # Only its shorter side keeps a factor.
                 dense = 1 < rows < columns, 1 < columns <= rows
                 found[name] = (

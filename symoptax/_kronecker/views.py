@@ -64,8 +64,8 @@ def view(shape: Shape, words: list[str], bias: Shape | None) -> tuple[int | Axes
         return 0, 1
     by_shape = _splits_by_shape(shape, words)
     by_bias = [] if bias is None else _splits_by_bias(shape, bias)
-    for split in [split for split in by_shape if split in by_bias] + by_bias + by_shape:
-        return split
+    if splits := [split for split in by_shape if split in by_bias] + by_bias + by_shape:
+        return splits[0]
     # With nothing to go by, the two longest axes are the matrix.
     *stack, first, second = sorted(range(len(shape)), key=shape.__getitem__)
     if min(first, second) == len(stack):

@@ -128,6 +128,16 @@ def svrg_cm(
         mask: Which leaves decay: a tree of booleans, or a function from parameters to one.
         momentum_dtype: The dtype that m is stored in. By default, at least float32.
 
+    Examples:
+        At the snapshot, any batch gives a step along the full gradient:
+
+        >>> import jax, symoptax
+        >>> optimizer, batch_loss = symoptax.svrg_cm(0.1), lambda x: (x - 7) ** 2
+        >>> state = symoptax.refresh(optimizer.init(0.0), 0.0, full_grads=-3.0)
+        >>> update, _ = optimizer.update(jax.grad(batch_loss)(0.0), state, 0.0, value_fn=batch_loss)
+        >>> print(f"{update:.2f}")
+        0.30
+
     References:
         Xie and Yang, A Class of Stochastic Variance Reduction Algorithms for Nonconvex
         Optimization Problems with Momentum Steps, 2021.

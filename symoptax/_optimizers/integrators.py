@@ -14,7 +14,7 @@ from symoptax._core import arguments
 from symoptax._core.arguments import AxisName, Scalar
 from symoptax._core.guard import guarded
 from symoptax._dynamics import flows, schedules
-from symoptax._dynamics.kinetic import relativistic, two_relativistic_drifts
+from symoptax._dynamics.kinetic import relativistic, relativistic_velocity
 from symoptax._dynamics.momentum import integrator
 from symoptax._gradients.clipping import clipped
 
@@ -79,6 +79,12 @@ def sg_symp(
         learning_rate: The step size ε.
         beta: The share of the momentum kept by each of the two dampings.
         momentum_dtype: The dtype that p is stored in. By default, at least float32.
+
+    Examples:
+        >>> import symoptax
+        >>> optimizer = symoptax.sg_symp(0.2)
+        >>> print(f"{optimizer.update(1.0, optimizer.init(0.0))[0]:.3f}")
+        -0.020
     """
     size = arguments.schedule("learning_rate", learning_rate)
     decay = arguments.schedule("beta", beta, 1)
@@ -103,7 +109,14 @@ def sg_symp_adapt(
     alpha: jax.typing.ArrayLike = 0.5,
     momentum_dtype: jax.typing.DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`sg_symp` on PSGD's schedules: ε = learning_rate/√t and β = clamp(1 - alpha·ε, 0, 1)."""
+    """`sg_symp` on PSGD's schedules: ε = learning_rate/√t and β = clamp(1 - alpha·ε, 0, 1).
+
+    Examples:
+        >>> import symoptax
+        >>> optimizer = symoptax.sg_symp_adapt()
+        >>> print(f"{optimizer.update(100.0, optimizer.init(0.0))[0]:.3f}")
+        -50.000
+    """
     return _adaptive(flows.single_gradient, learning_rate, alpha, momentum_dtype=momentum_dtype)
 
 
@@ -118,6 +131,12 @@ def sg_symp_adv(
     """`sg_symp_adapt` with a global clip, and a restart whenever the momentum points uphill.
 
     The paper names this variant without defining it. The definition is ours.
+
+    Examples:
+        >>> import symoptax
+        >>> optimizer = symoptax.sg_symp_adv(clip=5.0)
+        >>> print(f"{optimizer.update(100.0, optimizer.init(0.0))[0]:.3f}")
+        -2.500
     """
     limit = arguments.number("clip", jnp.inf if clip is None else clip, infinite=True)
 
@@ -146,6 +165,12 @@ def sg_symp_warm(
     """`sg_symp` with ε = learning_rate·min(1, t/warmup_steps).
 
     The paper names this variant without defining it. The definition is ours.
+
+    Examples:
+        >>> import symoptax
+        >>> optimizer = symoptax.sg_symp_warm(2.0, warmup_steps=10)
+        >>> print(f"{optimizer.update(1.0, optimizer.init(0.0))[0]:.3f}")
+        -0.020
     """
     rate = arguments.schedule("learning_rate", learning_rate)
     warmup = arguments.number("warmup_steps", warmup_steps)
@@ -180,6 +205,14 @@ def rgd(
         axis_name: The `shard_map` axes that the parameters are split over, if any.
         momentum_dtype: The dtype that the momentum is stored in. By default, at least float32.
 
+    Examples:
+        However steep the slope, the step stays within the limit:
+
+        >>> import symoptax
+        >>> optimizer = symoptax.rgd(0.1, delta=1.0)
+        >>> print(f"{optimizer.update(1e6, optimizer.init(0.0))[0]:.3f}")
+        -2.000
+
     References:
         França, Sulam, Robinson and Vidal, Conformal Symplectic and Relativistic Optimization, 2020.
     """
@@ -187,7 +220,7 @@ def rgd(
 
     def kick_and_drifts(particle: flows.Particle, size: Scalar, decay: Scalar) -> flows.Particle:
         kicked = particle.kick(size)
-        move = two_relativistic_drifts(kicked.momentum, decay, curvature, axis_name)
+        move = relativistic_velocity(kicked.momentum, curvature, axis_name, shares=(1, decay))
         return kicked._replace(displacement=move)
 
     # The damping waits for the next step, so that the momentum that drifts is the one stored.

@@ -19,19 +19,21 @@ from symoptax._kronecker.energy import routed_energy
 from symoptax._kronecker.routing import Route, Routing, bias_of, routes
 from symoptax._optimizers.descent import descend, weight_decay_piece
 
-_FIRST_RATE = 0.06
+_FIRST_RATE = 0.06  # A quarter more suits the smallest models, but slows a language model.
+# The steps from which the rate fades as t^(-1/4), and as t^(-1/2); and the latter with no horizon.
+_SLOW_FADE, _FAST_FADE, _OPEN_ENDED_FADE = 50, 10_000, 10
 _TAIL = 0.15  # Steps do not shrink with the gradient, so an exact fit needs a soft landing.
 
 
 def _rate_before_a_cool_down(count: jax.typing.ArrayLike) -> jax.Array:
     """A longer memory makes a step of one size go further, so the rate fades as √friction."""
     step = schedules.step_number(count)
-    return _FIRST_RATE * ((1 + step / 50) * (1 + step / 10_000)) ** -0.25
+    return _FIRST_RATE * ((1 + step / _SLOW_FADE) * (1 + step / _FAST_FADE)) ** -0.25
 
 
 def _open_ended_rate(count: jax.typing.ArrayLike) -> jax.Array:
     """With no cool-down to come, the rate itself must keep the noise low."""
-    return _FIRST_RATE * (1 + schedules.step_number(count) / 10) ** -0.5
+    return _FIRST_RATE * (1 + schedules.step_number(count) / _OPEN_ENDED_FADE) ** -0.5
 
 
 def _schedule(learning_rate: Any, total_steps: Any, cooldown_steps: Any) -> optax.Schedule:

@@ -98,7 +98,7 @@ def test_unscaled_columns_and_noisy_targets_give_the_least_squares_solution():
 
 
 def test_it_solves_an_equation_for_a_constant_whatever_the_scale_of_the_residuals():
-    """u' = -ku with u(0) = 1 and u(1) = exp(-2) has k = 2."""
+    """The equation u' = -ku with u(0) = 1 and u(1) = exp(-2) has k = 2."""
 
     def solve(scale):
         def equation(params, x):
