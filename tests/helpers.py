@@ -122,3 +122,10 @@ def path(optimizer, params, steps, value_fn, state=None):
 def first_update(optimizer, grads, params=None):
     params = optax.tree.zeros_like(grads) if params is None else params
     return optimizer.update(grads, optimizer.init(params), params)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def feed(optimizer, history):
+    """The updates for a history of gradients, and the last state."""
+    state = optimizer.init(jax.tree.map(lambda leaf: leaf[0], history))
+    return jax.lax.scan(lambda state, g: optimizer.update(g, state)[::-1], state, history)[::-1]

@@ -123,6 +123,13 @@ def test_no_initialiser_passes_for_training(make):
     assert not SIZED.init(make(jax.random.key(0), (128, 256))).trained.any()
 
 
+@pytest.mark.parametrize(("fresh_side", "expected"), [(31, True), (32, False)])
+def test_the_rest_count_as_trained_if_most_of_the_evidence_says_so(fresh_side, expected):
+    learnt = np.outer(normal(0, 32), normal(1, 40))
+    params = {"a": learnt, "b": normal(2, 50, fresh_side), "c": normal(3, 9)}
+    assert SIZED.init(params).trained.tolist() == [True, expected, expected]
+
+
 def test_weights_that_are_loaded_after_init_count():
     loaded, update = {"w": trained_like(0, 128, 256)}, jax.jit(SIZED.update)
     late, _ = update(loaded, SIZED.init({"w": normal(0, 128, 256)}), loaded)

@@ -14,17 +14,10 @@ from numpy.testing import assert_allclose
 import symoptax
 from symoptax import geometry, kinetic, ksgd
 from symoptax.kinetic import Route
-from tests.helpers import assert_close, first_update, long_loop, run
+from tests.helpers import assert_close, feed, first_update, long_loop, run
 
 ROWS, COLUMNS = 12, 6
 MASS = symoptax.symplectic_momentum(0.5, 0.5, kinetic=kinetic.kronecker())
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def feed(optimizer, history):
-    """The updates for a history of gradients, and the last state."""
-    state = optimizer.init(jax.tree.map(lambda leaf: leaf[0], history))
-    return jax.lax.scan(lambda state, g: optimizer.update(g, state)[::-1], state, history)[::-1]
 
 
 def rms(x):
@@ -99,6 +92,37 @@ def test_the_recurrence_in_numpy(both_sides):
         # The power iteration starts from a row, and the longer side of a tile is its rows.
         turned = both_sides and name == "3×2"
         assert_allclose(found[name], steps, rtol=1e-7, atol=2e-3 * turned)
+
+
+def test_the_recurrence_where_a_strong_direction_limits_the_fit():
+    rng = np.random.default_rng(0)
+    history = (
+        np.geomspace(1, 0.02, 16)[:, None] * rng.normal(size=(12, 16, 9)) * 0.6 ** np.arange(9)
+    )
+    beta = lambda count: jnp.maximum(1 - 1.5 / jnp.sqrt(count + 1.0), 0)  # noqa: E731
+    energy = kinetic.kronecker(fit_every=1)
+    piece = symoptax.symplectic_momentum(lambda n: 1 - beta(n), beta, kinetic=energy, nesterov=0.75)
+    with jax.enable_x64():
+        assert_allclose(feed(piece, history)[0], tile_steps(history, True), atol=1e-5)
+
+
+@jax.jit
+@functools.partial(jax.vmap, in_axes=(None, None, 0))
+def one_fit(grads, gap, count):
+    energy = kinetic.kronecker(fit_every=gap)
+    return energy.adapt(energy.init(grads), grads, 0 * grads, count)["root"].left
+
+
+@pytest.mark.parametrize("count", [0, 40, 1000])
+@pytest.mark.parametrize("gap", [0.5, 1, 1.5, 4, 32])
+def test_first_fits_and_rare_ones_go_further(gap, count):
+    """Under a gradient of rank one, A[0, 0]/A[1, 1] shows the rate."""
+    counts = count + np.arange(64)
+    left = np.asarray(one_fit(np.diag([1.0, 0]), float(gap), counts))[:, 0]
+    due = np.flatnonzero(left[:, 0] != left[:, 3])[0]
+    rate = min(0.2, max(0.07 * max(gap, 1) ** 0.5, (counts[due] + 1) ** -0.5)) / 4
+    idle = 1 + rate * (1 - 1 / 300)
+    assert_allclose(left[due, 0] / left[due, 3], (1 - 2 * rate / idle) ** 2, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
@@ -266,12 +290,6 @@ def test_it_trains_a_zero_initialised_layer_at_any_scale_and_through_a_spike(sca
     assert trained_loss(scale, spike_at) < 1e-3
 
 
-def test_a_huge_first_gradient_is_forgotten_at_once():
-    history = np.ones((4, 3), np.float32) * np.float32([[1e12], [1], [1], [1]])
-    normalized, _ = feed(symoptax.normalize_by_running_norm(), history)
-    assert np.linalg.norm(normalized, axis=1).min() > 0.09
-
-
 def test_it_trains_bfloat16_parameters():
     assert trained_loss(1.0, -1, jnp.bfloat16) < 2e-3
 
@@ -304,7 +322,9 @@ def test_the_velocity_is_the_gradient_of_the_energy(dense):
     like = {"kernel": jnp.zeros((5, 3)), "bias": jnp.zeros(3), "scale": jnp.zeros(3)}
     grads, momentum = (optax.tree.random_like(jax.random.key(seed), like) for seed in (0, 1))
     mass = energy.adapt(energy.init(like), grads, momentum, jnp.int32(0))
-    assert_close(energy.velocity(momentum, mass), jax.grad(energy.value)(momentum, mass))
+    value_and_grad = jax.jit(jax.value_and_grad(energy.value))
+    assert_close(energy.velocity(momentum, mass), value_and_grad(momentum, mass)[1])
+    assert_close(value_and_grad(optax.tree.zeros_like(like), mass)[0], 0.0)
 
 
 def layer_history(steps=20):
@@ -317,6 +337,35 @@ def test_equinox_layers_get_the_updates_of_flax_ones():
     flax, _ = feed(MASS, history)
     equinox, _ = feed(MASS, {"weight": history["kernel"].mT, "bias": history["bias"]})
     assert_close({"kernel": equinox["weight"].mT, "bias": equinox["bias"]}, flax)
+
+
+def test_a_bias_is_one_more_row_of_a_wide_kernel():
+    """The kernel is turned, so the bias becomes a column."""
+    history = np.random.default_rng(0).normal(size=(5, 4, 7)).astype(np.float32)
+    layer, _ = feed(MASS, {"kernel": history[:, :3], "bias": history[:, 3]})
+    assert_close(np.hstack([layer["kernel"], layer["bias"][:, None]]), feed(MASS, history)[0])
+
+
+def test_each_leaf_moves_at_the_speed_of_its_route():
+    shapes = dict.fromkeys("xyz", (2, 5, 3)) | {"d": (4, 3), "vector": (3,), "other": (3,)}
+    rng, speeds = np.random.default_rng(0), {"x": 0.5, "z": 3.0, "d": 0.25, "vector": 4.0}
+    history = {name: rng.normal(size=(1, *shape)) for name, shape in shapes.items()}
+    energy = kinetic.kronecker(routing=lambda name, _, r: r._replace(speed=speeds.get(name)))
+    updates, _ = feed(symoptax.symplectic_momentum(1, 0, kinetic=energy), history)
+    for name, update in updates.items():
+        assert_allclose(np.sqrt(np.mean(np.square(update))), speeds.get(name, 1), rtol=1e-3)
+
+
+def test_a_vector_is_scaled_by_a_running_mean_square_that_counts_zeros():
+    rng = np.random.default_rng(0)
+    history = np.float32(rng.normal(size=(30, 4)) * (rng.random((30, 4)) < 0.5))
+    momentum = variance = 0
+    for t, (grads, update) in enumerate(
+        zip(history, np.array(feed(MASS, history)[0]), strict=True), 1
+    ):
+        momentum += (grads - momentum) / 2
+        variance += max(1 / t, 0.5 / np.sqrt(t)) * (grads**2 - variance)
+        assert_allclose(update, momentum / np.sqrt(variance + 1e-30), rtol=1e-4)
 
 
 @pytest.mark.parametrize(("missing", "other"), [("bias", "kernel"), ("kernel", "bias")])

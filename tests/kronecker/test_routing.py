@@ -143,14 +143,27 @@ def test_the_safetensors_of_gpt_2_bert_and_resnet_18(name, shape, bias, expected
         ((96, 3, 4, 24), (1, 96, 288)),
         ((3000, 16), (1, None, 16)),
         ((4096, 10), (1, None, 10)),
+        ((16, 1024), (1, 16, 1024)),
+        ((16, 1025), (1, 16, None)),
+        ((1200, 600), (1, 1200, 600)),
+        ((1201, 600), (1, None, 600)),
+        ((1, 9), (1, None, 9)),
+        ((2, 9), (1, 2, 9)),
+        ((64, 2, 8), (1, 64, 16)),
+        ((63, 3, 7), (3, 63, 7)),
+        ((3, 3, 400, 20), (1, 3600, 20)),
+        ((3, 3, 500, 20), (9, 500, 20)),
+        ((5, 3, 3, 10, 7), (5, 90, 7)),
+        ((5, 7, 10, 3, 3), (5, 7, 90)),
     ],
 )
 def test_shapes_with_no_telling_name(shape, expected):
     assert matrices(shaped(w=shape)) == {"w": expected}
 
 
-def test_a_route_can_name_any_axes():
-    energy = symoptax.kinetic.kronecker(routing={"w": Route((1,), (3, 0), dense=(True, True))})
+@pytest.mark.parametrize("axes", [((1,), (3, 0)), ((-3,), (-1, 0))])
+def test_a_route_can_name_any_axes(axes):
+    energy = symoptax.kinetic.kronecker(routing={"w": Route(*axes, dense=(True, True))})
     mass = energy.init({"w": jnp.zeros((2, 3, 4, 5))})["w"]
     assert (mass.left.shape, mass.right.shape) == ((3, 10**2), (3, 4**2))
 
@@ -188,8 +201,14 @@ def test_clear_errors():
         routes({"w": jnp.zeros(2)}, {"w": Route(1, 1, 1.0)})
     with pytest.raises(ValueError, match="different axes"):
         routes({"w": jnp.zeros((2, 2))}, {"w": Route((0,), (0,))})
-    with pytest.raises(ValueError, match="pair of positive lengths"):
-        routes({"w": jnp.zeros((2, 2))}, {"w": Route(0, 1, tile=2)})
+    for tile in (2, (0, 1), (1, 1, 1)):
+        with pytest.raises(ValueError, match="pair of positive lengths"):
+            routes(shaped(w=(2, 2)), {"w": Route(0, 1, tile=tile)})
+    assert routes(shaped(w=(2, 2)), {"w": Route(0, 1, tile=(1, 1))})["w"].tile == (1, 1)
+    with pytest.raises(ValueError, match="must be a `symoptax"):
+        routes(shaped(w=(2, 2)), {"w": (0, 1)})
+    with pytest.raises(ValueError, match="same path"):
+        routes({"a/b": 1.0, "a": {"b": 1.0}})
 
 
 @pytest.mark.parametrize(
@@ -205,3 +224,8 @@ def test_a_state_from_another_routing_is_rejected(routing):
     state = symoptax.ksgd(routing=routing).init(params)
     with pytest.raises(ValueError, match="made with another `routing`"):
         symoptax.ksgd().update(params, state)
+
+
+def test_an_empty_leaf_and_a_long_column_are_vectors():
+    params = shaped(empty=(0, 4), kernel=(5000, 1), bias=(1,))
+    assert set(routes(params, {"empty": Route(0, 1)}).values()) == {Route(0, 0)}

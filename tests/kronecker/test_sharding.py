@@ -50,6 +50,12 @@ def test_biases_and_depth_add_no_all_to_all():
     assert largest < 2 * 256 * 256 * 4  # One layer is a device's share.
 
 
+def test_the_factors_are_split_over_every_axis_of_a_mesh():
+    init = jax.jit(symoptax.kinetic.kronecker().init, keep_unused=True)
+    [mass] = init.lower(layers(8, P("data", "model"))).compile().output_shardings.values()
+    assert mass.right.shard_shape((8, 256**2)) == (1, 256**2)
+
+
 def test_replicated_parameters_stay_replicated():
     assert sharded.cost(symoptax.ksgd(), layers(8, P())).keeps_shardings
 

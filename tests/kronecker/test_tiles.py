@@ -82,3 +82,48 @@ def test_many_shapes_share_a_few_masses():
     assert len(masses([layer(64 + 8 * index, 72 + 8 * index) for index in range(50)])) < 9
     assert len(masses([layer(40, 64), layer(64, 64), layer(64, 10)])) == 1
     assert len(masses([layer(512, 512), layer(100, 100)])) == 2
+
+
+def factor_shapes(params):
+    return [
+        (len(mass.left), *(round(factor.shape[1] ** 0.5) for factor in (mass.left, mass.right)))
+        for mass in masses(params)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        ([(30, 4, False), (20, 10, False), (25, 6, False)], (3, 30, 10)),
+        ([(20, 10, True), (30, 4, False)], (2, 31, 10)),
+        ([(20, 10, False), (4, 30, True)], (2, 30, 11)),
+        ([(127, 126, False)], (1, 127, 126)),
+        ([(128, 128, True)], (1, 136, 128)),
+    ],
+)
+def test_tiles_are_padded_to_the_longest_of_each_side_and_long_sides_are_aligned(layers, expected):
+    assert factor_shapes([layer(*each) for each in layers]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("layers", "slots"), [(3, 3), (6, 6), (7, 8), (13, 14), (14, 16), (250, 256)]
+)
+def test_a_few_spare_slots_help_a_stack_to_split_evenly(layers, slots):
+    assert factor_shapes([layer(8, 8, False)] * layers) == [(slots, 8, 8)]
+
+
+def test_a_side_with_no_factor_is_cut_only_beyond_twice_the_largest_square():
+    def tile(rows):
+        return routes(layer(rows, 64, False))["kernel"].tile
+
+    assert [tile(8192), tile(8193)] == [(8192, 64), (4097, 64)]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dense"),
+    [((700, 2), (False, True)), ((3, 700), (True, False)), ((700, 8), (True, True))],
+)
+def test_a_model_too_thin_for_its_factors_keeps_only_the_shorter_ones(shape, dense):
+    found = routes({"it": layer(*shape, False), "heads": [layer(1000, 1)] * 400})
+    assert found["it/kernel"].dense == dense
+    assert found["heads/0/kernel"] == Route(0, 0)

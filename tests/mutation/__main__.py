@@ -33,16 +33,20 @@ def write(path, source):
 
 
 def likeliest_first(mutant, profile, killers):
-    """The tests that reach the mutant: first quick ones, and those that caught faults nearby."""
+    """The tests that reach the mutant, by their seconds over a guess at their odds."""
     kills = collections.Counter()
     for name, test in killers.items():
         kills[trials.function_of(test)] += 5 if name.startswith(mutant.path) else 1
+    lines = {test: set(found["lines"].get(mutant.path, ())) for test, found in profile.items()}
+    lines = {test: ran for test, ran in lines.items() if ran & mutant.lines}
+    nearby = mutant.lines.union(range(mutant.line - 5, mutant.line + 6))
+    visitors = collections.Counter(line for ran in lines.values() for line in ran & nearby)
     cases, costs = collections.Counter(), {}
-    for test, found in profile.items():
-        if mutant.lines.intersection(found["lines"].get(mutant.path, ())):
-            function = trials.function_of(test)
-            cases[function] += 1  # Another case of one test seldom finds what the first missed.
-            costs[test] = found["seconds"] * cases[function] / (1 + kills[function])
+    for test, ran in lines.items():
+        function = trials.function_of(test)
+        cases[function] += 1  # Another case of one test seldom finds what the first missed.
+        rivals = min(visitors[line] for line in ran & nearby)  # Few, if it was written for here.
+        costs[test] = profile[test]["seconds"] * cases[function] * rivals / (1 + kills[function])
     return sorted(costs, key=costs.get)
 
 

@@ -65,7 +65,7 @@ def test_eager_steps_match_and_ignore_unknown_keywords(name):
     state = start(optimizer, params)
     for _ in range(4):
         grads = gradient(loss, params)
-        updates, state = optimizer.update(grads, state, params, value_fn=loss, colour="red")
+        updates, state = optimizer.update(grads, state, params=params, value_fn=loss, colour="red")
         params = optax.apply_updates(params, updates)
     assert_close(params, reference(name))
 

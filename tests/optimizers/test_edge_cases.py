@@ -235,3 +235,28 @@ def test_vmap_keeps_the_branches_that_are_seldom_taken(optimizer):
     plain = jax.jit(optimizer.update).lower(grads[0], optimizer.init(grads[0]))
     swept = jax.jit(jax.vmap(optimizer.update)).lower(grads, jax.vmap(optimizer.init)(grads))
     assert swept.as_text().count("stablehlo.case") == plain.as_text().count("stablehlo.case") > 0
+
+
+def test_the_relativistic_energy_does_not_overflow():
+    energy = symoptax.kinetic.relativistic(4.0)
+    assert_allclose(energy.value(jnp.array([3e30, 4e30]), None), 5e30 / 2)
+
+
+def test_an_integer_leaf_gets_no_update_without_params_either():
+    params = {"weight": jnp.ones(2), "count": jnp.arange(3)}
+    grads = jax.grad(lambda p: p["weight"].sum(), allow_int=True)(params)
+    updates, _ = psgd().update(grads, psgd().init(params))
+    assert_close(optax.apply_updates(params, updates), params | {"weight": jnp.zeros(2)})
+
+
+@pytest.mark.parametrize(
+    ("factory", "defaults"),
+    [
+        (symoptax.esgd, {"learning_rate": 0.1, "gamma": 1}),
+        (functools.partial(symoptax.rgd, 0.1), {"momentum": 0.9, "delta": 1}),
+        (symoptax.sg_symp_adv, {"learning_rate": 1, "alpha": 0.5, "clip": 5}),
+    ],
+)
+def test_the_documented_defaults(factory, defaults):
+    paths = (path(tx, jnp.float32(4), 4, jnp.square) for tx in (factory(), factory(**defaults)))
+    assert_allclose(*paths)
