@@ -21,9 +21,10 @@ nav:
   - Recipes: recipes.md
   - KSGD: ksgd.md
   - Large models: scale.md
+  - SPRING: spring.md
   - minimize: minimize.md
   - Variance reduction: finite-sums.md
   - API: api.md
-  - Benchmarks: [race.md, minimize-speed.md, speed.md, benchmarks.md]
+  - Benchmarks: [race.md, spring-speed.md, minimize-speed.md, speed.md, benchmarks.md]
   - The papers: [paper.md, theorems.md]
   - Architecture: architecture.md

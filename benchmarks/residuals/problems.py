@@ -67,6 +67,11 @@ def _cube(dimensions: int, outputs: int = 1) -> Callable[[jax.Array, int], tuple
     return sample
 
 
+def _before_the_end(edge: jax.Array) -> jax.Array:
+    """Moves a point at the last time, where nothing is given, to the first."""
+    return edge.at[0].set(jnp.where(edge[0] > jnp.abs(edge[1]), -1, edge[0]))
+
+
 def _relative_error(found: jax.Array, exact: Any) -> jax.Array:
     return jnp.linalg.norm(found - exact) / jnp.linalg.norm(exact)
 
@@ -128,7 +133,7 @@ def burgers() -> Problem:
         return 2 * _slope(u, 0)(x) + u(x) * _slope(u, 1)(x) - viscosity * _slope(_slope(u, 1), 1)(x)
 
     def boundary(params: optax.Params, x: jax.Array) -> jax.Array:
-        x = x.at[0].set(jnp.where(x[0] > jnp.abs(x[1]), -1, x[0]))  # The last time is free.
+        x = _before_the_end(x)
         return field(params)(x) + jnp.sin(jnp.pi * x[1])
 
     # Cole and Hopf's integral, by Gauss-Hermite quadrature.
@@ -222,13 +227,53 @@ def inverse() -> Problem:
     return Problem(lambda key: init(key) | {"constants": jnp.ones(2)}, terms, sample, error)
 
 
+def _with_initial_values(operator: Callable, solution: Field, widths: tuple[int, ...]) -> Problem:
+    """In time and place, with the solution given on three sides and the last time free."""
+    problem = _dirichlet(operator, solution, 2, widths, _BOUNDARY_WEIGHT)
+
+    def sample(key: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:
+        inside, edge = problem.sample(key, rows)
+        return inside, jax.vmap(_before_the_end)(edge)
+
+    return problem._replace(sample=sample)
+
+
+def schroedinger() -> Problem:
+    """A coupled system: the two parts of a moving soliton of the cubic Schrödinger equation."""
+
+    def solution(x: jax.Array) -> jax.Array:
+        phase = 2 * x[1] + 1.25 * x[0]
+        return 3 / jnp.cosh(3 * (x[1] - x[0])) * jnp.stack([jnp.cos(phase), jnp.sin(phase)])
+
+    def equation(u: Field, x: jax.Array) -> jax.Array:  # The time is half of the first coordinate.
+        turned = _slope(u, 0)(x)[::-1] * np.array([-2, 2])
+        return turned + _slope(_slope(u, 1), 1)(x) / 2 + u(x) @ u(x) * u(x)
+
+    return _with_initial_values(equation, solution, (40, 40, 40, 2))
+
+
+def heat() -> Problem:
+    """Steady conduction in a cube whose conductivity varies twentyfold."""
+
+    def solution(x: jax.Array) -> jax.Array:
+        return jnp.exp(-2 * jnp.sum((x - 0.3) ** 2)) + jnp.sin(2 * x[0] + x[1] * x[2])
+
+    def equation(u: Field, x: jax.Array) -> jax.Array:
+        conductivity, slopes = jax.value_and_grad(lambda x: jnp.exp(1.5 * jnp.sin(2 * x.sum())))(x)
+        return conductivity * _laplacian(u, x) + slopes @ jax.jacfwd(u)(x)
+
+    return _dirichlet(equation, solution, 3, (64, 64, 1), _BOUNDARY_WEIGHT)
+
+
 DEVELOPMENT = {
     "poisson": poisson,
     "helmholtz": helmholtz,
     "burgers": burgers,
     "neural ode": neural_ode,
     "five dimensions": five_dimensions,
+    "kovasznay": kovasznay,
+    "inverse": inverse,
 }
 # First run once SPRING's design was finished.
-SET_ASIDE = {"kovasznay": kovasznay, "inverse": inverse}
+SET_ASIDE = {"schroedinger": schroedinger, "heat": heat}
 PROBLEMS = DEVELOPMENT | SET_ASIDE

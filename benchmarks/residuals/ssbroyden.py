@@ -45,7 +45,10 @@ def minimize(loss_of_round: Callable, x: jax.Array, steps: jax.typing.ArrayLike)
             tau = jnp.where(usable, tau, 1)
             outers = (jnp.outer(w * v, v) for w, v in zip(weights, vectors, strict=True))
             newton = image / tau + weights * (vectors @ found.grad) @ vectors
-            return x + s, sum(outers, inverse / tau), found.value, found.grad, newton
+            moved = x + s, sum(outers, inverse / tau), found.value, found.grad, newton
+            # A search that fails restarts from the identity.
+            restarted = x, jnp.eye(len(x)), value, grad, grad
+            return optax.tree.where(found.value <= value, moved, restarted)
 
         value, grad = jax.value_and_grad(loss)(x)
         length = jnp.minimum(_ROUND, steps - index * _ROUND)

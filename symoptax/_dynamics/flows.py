@@ -39,11 +39,11 @@ class Particle(NamedTuple):
         return self._replace(momentum=trees.add_scaled(self.momentum, size, self.grads))
 
     def kick_implicitly(
-        self, at: gauss_newton.Linearisation, damping: jax.Array
+        self, at: gauss_newton.Linearisation, damping: gauss_newton.Damping
     ) -> tuple["Particle", jax.Array]:
         """A backward step on the linearised loss, which does not preserve the form.
 
-        It also returns the roughness of the residuals, which the solve finds at no cost.
+        It also returns the roughness of the residuals, which the solve finds along the way.
         """
         change, roughness = gauss_newton.least_change(self.momentum, at, damping)
         return self._replace(grads=change).kick(1.0), roughness

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from symoptax._core import sharding, trees
+from symoptax._core.arguments import Scalar
 from symoptax._core.statistics import inverse_root
 from symoptax._core.trees import Tree
 
@@ -26,13 +27,25 @@ class Linearisation(NamedTuple):
     params: Tree
 
 
-def _ridge_solve(gram: jax.Array, target: jax.Array) -> jax.Array:
-    """(gram + I)⁻¹·target, with enough more on the diagonal that rounding cannot make it singular.
+class Damping(NamedTuple):
+    """How the kick is held back.
+
+    Attributes:
+        strength: The weight of ‖Δ‖², in the units of the loss.
+        evenness: In a batch that could be fitted exactly, a row counts as ‖row‖^(-evenness).
+    """
+
+    strength: jax.Array
+    evenness: jax.Array
+
+
+def _ridge_solve(gram: jax.Array, ridge: Scalar, target: jax.Array) -> jax.Array:
+    """(gram + ridge)⁻¹·target, with enough more on the diagonal to outweigh rounding errors.
 
     Errors of either sign add up as the root of the size. Those of repeated rows share a sign.
     """
     rounding = jnp.abs(gram).sum(1) + len(gram) ** 0.5 * jnp.diag(gram)
-    ridged = gram + jnp.diag(1 + jnp.finfo(gram.dtype).eps * rounding)
+    ridged = gram + jnp.diag(ridge + jnp.finfo(gram.dtype).eps * rounding)
     solution = jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(ridged, lower=True), target)
     return jnp.where(jnp.isfinite(jnp.sum(solution**2)), solution, 0)  # Overflow skips a kick.
 
@@ -54,7 +67,7 @@ def _roughness(gram: jax.Array, residuals: jax.Array) -> jax.Array:
     return jax.lax.stop_gradient(jnp.nan_to_num(roughness, posinf=0))
 
 
-def _least_change(momentum: Tree, at: Linearisation, damping: jax.Array) -> tuple[Tree, jax.Array]:
+def _least_change(momentum: Tree, at: Linearisation, damping: Damping) -> tuple[Tree, jax.Array]:
     vector, to_tree = trees.real_coordinates(momentum)
     jacobian = jax.vmap(lambda row: trees.real_coordinates(row)[0])(at.jacobian).astype(
         vector.dtype
@@ -63,19 +76,22 @@ def _least_change(momentum: Tree, at: Linearisation, damping: jax.Array) -> tupl
     residuals, (rows, columns) = at.residuals.astype(vector.dtype), jacobian.shape
     misfit = residuals - trees.matmul(jacobian, vector)
 
-    per_column = _COLUMN_DAMPING * jnp.finfo(vector.dtype).eps * max(columns / rows, 1)
+    eps = jnp.finfo(vector.dtype).eps
+    per_column = _COLUMN_DAMPING * eps * max(columns / rows, 1)
     scales = inverse_root(
-        damping.astype(vector.dtype) / (1 + (weights / _ORDINARY_WEIGHT) ** 2)
+        damping.strength.astype(vector.dtype) / (1 + (weights / _ORDINARY_WEIGHT) ** 2)
         + per_column * jnp.sum(jacobian**2, 0)
     )
     scaled = jacobian * scales
-    if rows <= columns:  # Either form gives the same change. Take the smaller Gram matrix.
+    if rows <= columns:  # Woodbury's identity lets us take the smaller Gram matrix.
         gram = trees.matmul(scaled, scaled.T)
-        change = trees.matmul(_ridge_solve(gram, misfit), scaled)
+        squared_lengths = jnp.diag(gram) * inverse_root(jnp.diag(gram).mean()) ** 2
+        ridge = (squared_lengths + eps) ** (damping.evenness.astype(vector.dtype) / 2)
+        change = trees.matmul(_ridge_solve(gram, ridge, misfit), scaled)
         roughness = _roughness(gram, residuals)
     else:
         gram = trees.matmul(scaled.T, scaled)
-        change = _ridge_solve(gram, trees.matmul(misfit, scaled))
+        change = _ridge_solve(gram, 1.0, trees.matmul(misfit, scaled))
         some = slice(None, None, -(-rows // _COMPARED_ROWS))
         roughness = _roughness(trees.matmul(scaled[some], scaled[some].T), residuals[some])
     # NaN in the input must show in the step, not stall the run unseen.
@@ -84,10 +100,10 @@ def _least_change(momentum: Tree, at: Linearisation, damping: jax.Array) -> tupl
 
 
 @jax.jit
-def least_change(momentum: Tree, at: Linearisation, damping: jax.Array) -> tuple[Tree, jax.Array]:
+def least_change(momentum: Tree, at: Linearisation, damping: Damping) -> tuple[Tree, jax.Array]:
     """The Δ that minimises ‖J(m + Δ) - r‖² + Σ dⱼΔⱼ², and the roughness of the residuals.
 
-    dⱼ = damping/(1 + θⱼ²/9), plus a few rounding errors of the column's squared norm.
+    dⱼ = strength/(1 + θⱼ²/9), plus a few rounding errors of the column's squared norm.
     """
-    specs = sharding.specs_of((momentum, damping))
+    specs = sharding.specs_of((momentum, damping.strength))
     return sharding.with_auto_axes(_least_change, specs, momentum, at, damping)

@@ -13,17 +13,17 @@ from symoptax._core.guard import guarded
 from symoptax._core.trees import Tree
 from symoptax._dynamics import schedules
 from symoptax._dynamics.flows import Particle
-from symoptax._dynamics.gauss_newton import Linearisation
+from symoptax._dynamics.gauss_newton import Damping, Linearisation
 from symoptax._dynamics.rates import scale_by_rate
 
-_FIRST_RATE, _FIRST_FRICTION = 0.25, 0.05
-_SETTLING_STEPS = (
-    100  # Friction and damping fade as 1/√t from about here, and the rate as t^(-1/4).
-)
+_FIRST_RATE, _FIRST_FRICTION = 0.45, 0.1
+# From about this step, the friction fades as 1/√t, and the rate and the damping as t^(-1/4).
+_SETTLING_STEPS = 100
 _COOLING_SHARE = 0.3
-_LOSS_RATE, _ROUGHNESS_RATE = 0.1, 0.03  # Of the running means.
+# The running loss follows a fall closely, so that the damping does not hold fast progress back.
+_RISING_RATE, _FALLING_RATE, _ROUGHNESS_RATE = 0.1, 0.4, 0.05
 # Between these two values of the roughness, the damping rises to one that leaves noise unfitted.
-_SMOOTH, _NOISY, _DAMPING_OF_NOISE = 0.6, 0.9, 200.0
+_SMOOTH, _NOISY, _DAMPING_OF_NOISE = 0.6, 0.9, 300.0
 _FEW_PARAMETERS = 50  # Such a model has no room to fit noise, and should reach least squares.
 
 _RIGHT_CALL = (
@@ -84,6 +84,19 @@ def _check_jacobian(jacobian: Tree, params: Tree, residuals: Any) -> None:
     jax.tree.map_with_path(check, jacobian, params, is_leaf=trees.is_none)
 
 
+def _running_loss(mean: jax.Array, loss: jax.Array) -> jax.Array:
+    rate = jnp.where(loss < mean, _FALLING_RATE, _RISING_RATE)
+    return jnp.where(mean > 0, mean + rate * (loss - mean), loss)
+
+
+def _damping(state: SpringState, first_strength: jax.Array) -> Damping:
+    """Noise is damped hard, and its rows keep the weights that the user gave them."""
+    noise = jnp.clip((state.roughness - _SMOOTH) / (_NOISY - _SMOOTH), 0, 1)
+    noise *= optax.tree.size(state.momentum) > _FEW_PARAMETERS
+    factor = jnp.sqrt(_fading(state.count)) ** (1 - noise) * _DAMPING_OF_NOISE**noise
+    return Damping(factor * first_strength, evenness=1 - noise)
+
+
 def _gauss_newton_momentum(
     decay: optax.Schedule, damping: Scalar, stored_dtype: np.dtype | None
 ) -> optax.GradientTransformationExtraArgs:
@@ -98,17 +111,10 @@ def _gauss_newton_momentum(
         if not jax.tree.leaves(jacobian):
             return jacobian, state
         residuals = jnp.asarray(residuals, state.loss.dtype)
-        rate = jnp.where(state.loss > 0, _LOSS_RATE, 1)
-        loss = state.loss + rate * (norms.inner(residuals, residuals) - state.loss)
-        noise = jnp.clip((state.roughness - _SMOOTH) / (_NOISY - _SMOOTH), 0, 1)
-        noise *= optax.tree.size(state.momentum) > _FEW_PARAMETERS
-        relative = damping * _fading(state.count) ** (1 - noise) * _DAMPING_OF_NOISE**noise
-
-        particle, roughness = (
-            Particle(trees.restrict(state.momentum, jacobian))
-            .damp(decay(state.count))
-            .kick_implicitly(Linearisation(residuals, jacobian, params), relative * loss)
-        )
+        loss = _running_loss(state.loss, norms.inner(residuals, residuals))
+        at = Linearisation(residuals, jacobian, params)
+        particle = Particle(trees.restrict(state.momentum, jacobian)).damp(decay(state.count))
+        particle, roughness = particle.kick_implicitly(at, _damping(state, damping * loss))
         after = SpringState(
             optax.safe_increment(state.count),
             particle.momentum,
@@ -138,14 +144,15 @@ def spring(
         θ ← θ - rate·m
 
     The kick is the least change of momentum that fits the batch's linearised residuals. It is not
-    symplectic. A step costs rows²·parameters operations, and its memory is that of the Jacobian.
+    symplectic. With fewer rows than parameters, each row is weighted by the inverse of its length.
+    A step costs rows²·parameters operations, and its memory is in proportion to the Jacobian's.
 
     Args:
-        learning_rate: The share of m that a step takes. By default it fades from 0.25.
+        learning_rate: The share of m that a step takes. By default it fades from 0.45.
         total_steps: The step at which the rate reaches zero. It falls over the last 30% of them.
-        momentum: The share of m that is kept. By default it rises from 0.95 towards 1.
-        damping: Λ at the first step, as a multiple of the loss. It fades as 1/√t, but is 200 times
-            this while the residuals look like noise. It is less for a parameter above 3.
+        momentum: The share of m that is kept. By default it rises from 0.9 towards 1.
+        damping: Λ at the first step, as a multiple of the loss. It fades slowly, but is 300
+            times this while the residuals look like noise. It is less for a parameter above 3.
         momentum_dtype: The dtype that m is stored in. By default, at least float32.
 
     Examples:

@@ -74,11 +74,13 @@ def test_it_follows_the_recurrence(columns):
             (rows @ theta - targets) / 8**0.5,
             (1 + t / 100) ** -0.5,
         )
-        loss = r @ r if loss is None else 0.9 * loss + 0.1 * r @ r
-        m = (1 - 0.05 * fading) * m + 0 * theta
-        damping = np.diag(0.5 * fading * loss / (1 + theta**2 / 9))
-        m += np.linalg.solve(jacobian.T @ jacobian + damping, jacobian.T @ (r - jacobian @ m))
-        theta = theta - 0.25 * fading**0.5 * min(1, (10 - t) / 3) * m
+        loss = r @ r if loss is None else loss + (0.4 if r @ r < loss else 0.1) * (r @ r - loss)
+        m = (1 - 0.1 * fading) * m + 0 * theta
+        damping = 0.5 * fading**0.5 * loss / (1 + theta**2 / 9)
+        squares = jacobian**2 @ (1 / damping) if columns > 8 else np.ones(8)
+        weighted = jacobian.T * np.sqrt(squares.mean() / squares)
+        m += np.linalg.solve(weighted @ jacobian + np.diag(damping), weighted @ (r - jacobian @ m))
+        theta = theta - 0.45 * fading**0.5 * min(1, (10 - t) / 3) * m
     np.testing.assert_allclose(found, theta, rtol=1e-9)
 
 
@@ -176,7 +178,7 @@ def test_repeated_rows_and_columns_do_not_stall_it(columns):
     jacobians = np.ones((1, 256, columns), np.float32)
     for size in RNG.uniform(1, 10, 8):
         _, updates = updates_for(size * jacobians, np.full((1, 256), 1e-6, np.float32))
-        np.testing.assert_allclose(size * updates.sum(), -0.25e-6, rtol=0.01)
+        np.testing.assert_allclose(size * updates.sum(), -0.45e-6, rtol=0.01)
 
 
 def test_the_rows_give_the_loss_and_its_gradient():
