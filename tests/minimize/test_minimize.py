@@ -1,5 +1,7 @@
 """`minimize`, against solutions from NumPy and SciPy."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -129,6 +131,13 @@ def test_a_regularisation_path_under_jit_and_vmap():
     assert results.converged.all()
     for lane, l2 in enumerate(strengths):
         assert gap({k: v[lane] for k, v in results.params.items()}, l2=l2) < 1e-7
+
+
+def test_every_product_is_in_full_float32_whatever_the_default():
+    with jax.default_matmul_precision("bfloat16"):
+        program = jax.jit(lambda x: minimize(squares, np.zeros(D), (x, Y))).lower(X).as_text()
+    found = re.findall(r"dot_general.*precision = \[(\w+, \w+)\]", program)
+    assert found == ["HIGHEST, HIGHEST"] * program.count("dot_general") != []
 
 
 def squares(w, batch):
