@@ -65,7 +65,7 @@ def test_a_rescaled_loss(scale):
 
 
 @pytest.mark.parametrize("l2", [0.0, 1e-3])
-@pytest.mark.parametrize("units", [1e-3, 1e3, np.geomspace(1e-3, 1e3, D)], ids=str)
+@pytest.mark.parametrize("units", [1e-3, 1e3, np.geomspace(1e-3, 1e3, D)])
 def test_rescaled_features(units, l2):
     result = fit(X * units, l2=l2)
     assert result.converged

@@ -83,7 +83,12 @@ def profile(selection, known):
 
 class _Watcher:
     def __init__(self, seconds):
-        self.seconds, self.failure = seconds, None
+        self.seconds, self.tests, self.failure = seconds, [], None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items):
+        by_name = {item.nodeid: item for item in items}  # Not every name can be an argument.
+        items[:] = [by_name[test] for test in self.tests if test in by_name]
 
     def pytest_collectreport(self, report):
         if report.failed:
@@ -102,8 +107,9 @@ def _first_failure(tests, seconds):
     with open(os.devnull, "w") as void, contextlib.redirect_stdout(void):
         os.dup2(void.fileno(), 2)
         # Collecting every file takes longer than the first few tests, which catch most faults.
-        for batch in filter(None, (tests[:8], tests[8:])):
-            if status := pytest.main([*OPTIONS, "--exitfirst", "--tb=no", *batch], [watcher]):
+        for watcher.tests in filter(None, (tests[:8], tests[8:])):
+            files = {test.partition("::")[0] for test in watcher.tests}
+            if status := pytest.main([*OPTIONS, "--exitfirst", "--tb=no", *files], [watcher]):
                 assert watcher.failure or status == pytest.ExitCode.INTERRUPTED, status
                 break
     return watcher.failure
