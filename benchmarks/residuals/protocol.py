@@ -21,7 +21,7 @@ PEERS = ("soap", "lbfgs", "ssbroyden", "levenberg-marquardt")
 TUNING_SEED, FRESH_SEEDS = 0, (1, 2, 3)
 _TRIALS = 7
 _ADAM_SHARE = 1 / 4  # Of the time of a method that starts from Adam's result.
-_SHORTEST_TIMING = 0.15  # Seconds.
+_SHORTEST_TIMING = 0.4  # Seconds.
 _LARGEST_DENSE = 10_000  # Parameters. SSBroyden's matrix would take 10 GB at 50,000.
 
 COSTS = Store("residual_step_times", ("problem", "dtype", "method", "rows"), timed=True)
@@ -79,11 +79,10 @@ def _steps(entry: Entry, seconds: float) -> int:
             setting = _first_setting(entry.method)
             return timing.seconds(lambda: _train(entry, params, setting, steps, TUNING_SEED))
 
-        time(0)
-        steps = 2
-        while (shorter := time(steps)) < _SHORTEST_TIMING:
-            steps *= 3
-        return [{"seconds": (time(3 * steps) - shorter) / (2 * steps)}]
+        time(steps := 2)  # The first steps compile, and allocate.
+        while (seconds := time(steps)) < _SHORTEST_TIMING:
+            steps *= 2
+        return [{"seconds": (seconds - time(0)) / steps}]
 
     share = 1 - _ADAM_SHARE * METHODS[entry.method].after_adam
     return max(1, round(share * seconds / COSTS.rows(entry, measure)[0]["seconds"]))
