@@ -95,7 +95,7 @@ def test_a_nan_at_the_snapshot_is_skipped():
 
 def test_before_the_first_refresh_the_inner_optimizer_runs_as_it_is():
     inner, x = optax.adam(0.1), jnp.array([3.0, -1.0])
-    assert_allclose(*(path(tx, x, 5, lambda x: jnp.sum(x**4)) for tx in (inner, svrg(inner))))
+    assert_allclose(*(path(tx, x, 5, lambda x: jnp.sum(x**4)) for tx in (inner, svrg(inner=inner))))
     assert step(svrg(optax.sgd(1.0)), 4.0, svrg(optax.sgd(1.0)).init(-1.0), jnp.sqrt)[0] == 3.75
 
 

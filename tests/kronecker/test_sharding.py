@@ -51,9 +51,10 @@ def test_biases_and_depth_add_no_all_to_all():
 
 
 def test_the_factors_are_split_over_every_axis_of_a_mesh():
-    init = jax.jit(symoptax.kinetic.kronecker().init, keep_unused=True)
-    [mass] = init.lower(layers(8, P("data", "model"))).compile().output_shardings.values()
-    assert mass.right.shard_shape((8, 256**2)) == (1, 256**2)
+    shapes = layers(8, P("data", "model"))
+    params = jax.tree.map(lambda x: jax.device_put(np.ones(x.shape), x.sharding), shapes)
+    [mass] = symoptax.kinetic.kronecker().init(params).values()
+    assert mass.right.addressable_shards[0].data.shape == (1, 256**2)
 
 
 def test_replicated_parameters_stay_replicated():

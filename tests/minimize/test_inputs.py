@@ -47,6 +47,10 @@ def test_any_form_of_data(data):
     assert_solved(minimize(LOSSES["squares"], START, data))
 
 
+def test_a_list_of_one_value_is_a_column():
+    assert_allclose(minimize(lambda m, y: jnp.mean((m - y) ** 2), 0.0, [3.0]).params, 3, rtol=1e-6)
+
+
 def test_a_frame_in_args_and_a_series_in_params():
     def loss(params, y, x):
         return LOSSES["squares"](params, (x, y))

@@ -10,11 +10,14 @@ import pytest
 import scipy.linalg
 from numpy.testing import assert_allclose
 
+from symoptax._minimize.active_set import feasible_step
 from symoptax._minimize.conjugate_gradients import conjugate_gradients
 from symoptax._minimize.dense_mass import fit_dense
+from symoptax._minimize.inputs import Template
 from symoptax._minimize.line_search import line_search, loss_change
 from symoptax._minimize.low_rank_mass import fit_low_rank
-from symoptax._minimize.region import Point
+from symoptax._minimize.objective import Objective
+from symoptax._minimize.region import Face, Point
 from symoptax._minimize.secants import Secants
 
 N, EPS = 30, np.finfo(float).eps
@@ -56,6 +59,23 @@ def test_conjugate_gradients_take_a_step_for_each_distinct_eigenvalue(least):
     if least > 0:
         assert last.steps == 3
         assert_allclose(matrix @ last.solution, UNITS * VECTOR)
+
+
+@pytest.mark.parametrize("count", [1, 10])
+def test_hessian_products_of_a_large_loss_come_whole_from_uneven_blocks(count):
+    def loss(w, ones):
+        return ((ones * (w @ VECTOR)) ** 2).mean() / 2
+
+    x, rows = np.zeros(N, np.float32), 2**19  # Four products fit in a block.
+    objective = Objective(Template.of(x), np.ones(rows, np.float32), (), loss, rows, 1e-7)
+    found = objective.hessian_times(x, np.float32(EYE[:count]), rows=rows)
+    assert_allclose(found, np.outer(VECTOR[:count], VECTOR), rtol=1e-2)
+
+
+def test_a_constant_column_has_no_offset():
+    x, table = np.zeros(3, np.float32), np.float32([[7, 0, 100], [7, 0, 102]])
+    objective = Objective(Template.of(x), table, (), None, 2, 1e-7)
+    assert objective.largest_offset(x, np.arange(2)) == 50
 
 
 def dense(hessian, interior=EVERY):
@@ -120,6 +140,38 @@ def test_a_sketch_evens_out_the_scales(spread, thorough):
     mass = sketched(np.diag(curvatures), thorough=thorough)
     assert_allclose(mass.diagonal, curvatures)
     assert np.linalg.cond(np.diag(mass.scales**2 * curvatures)) < 64
+
+
+def test_one_rescaling_balances_a_diagonal():
+    probes, hessian = [], np.diag(np.geomspace(1, 1e12, N))
+
+    def product(rows):
+        probes.append(rows)
+        return rows @ hessian
+
+    fit_low_rank(product, np.ones(N), EVERY, EPS, rank=8, thorough=np.True_)
+    assert len(probes) == 2
+
+
+def test_it_leaves_mild_differences_of_scale_alone_at_first():
+    assert np.ptp(sketched(np.diag(np.geomspace(1, 1e3, N))).scales) == 0
+
+
+def test_a_step_out_of_a_box_ends_exactly_on_its_walls_and_is_stationary_within():
+    mass, face = dense(HESSIAN), Face(EVERY, -np.ones(N), np.ones(N))
+    for grad in 300 * np.random.default_rng(0).normal(size=(40, N)):
+        point = Point(np.zeros(N), 0.0, grad, grad)
+        with np.errstate(all="ignore"):
+            step = feasible_step(-mass.solve(grad), point, face, mass, 1.0, 1.0, EPS)
+        within = np.abs(step) < 1
+        assert np.abs(step).max() == 1
+        assert_allclose((grad + HESSIAN @ step)[within], 0, atol=1e-7)
+
+
+def test_a_step_that_stays_in_the_box_is_kept():
+    point, step = Point(np.zeros(N), 0.0, -UNITS, -UNITS), np.full(N, 0.5)
+    face = Face(EVERY, np.zeros(N), np.ones(N))
+    assert feasible_step(step, point, face, dense(HESSIAN), 1.0, 1.0, EPS) is step
 
 
 def test_a_sketchs_decrement_lets_one_outlier_count_for_all():

@@ -73,6 +73,17 @@ def test_scales_even_out_thousands_of_columns():
     assert epochs(lambda w, d: ridge(w * units, d, 5.0), start, (x, y)) <= 60
 
 
+def test_a_factor_on_the_loss_changes_no_decision_of_a_sketch():
+    def loss(w, data, factor):
+        return factor * (jax.nn.softplus(data[0] @ w * jnp.sign(data[1])).mean() + 0.1 * w @ w)
+
+    plain, *scaled = (
+        minimize(loss, *wide(np.geomspace(3, 0.1, 60)), args=(factor,)).history.loss / factor
+        for factor in (1.0, 4.0**-12, 4.0**12)
+    )
+    np.testing.assert_allclose(scaled, [plain] * 2, rtol=1e-6)
+
+
 def test_the_active_set_finds_the_zeros_of_correlated_columns():
     table = drawn("squares", with_spectrum(1000, np.geomspace(1, 1e-6, 40)))
     assert epochs(*table.call, l1=1e-4) <= 12
