@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -14,6 +15,9 @@ QUICK_COMPILATION = [
 if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer has.
     QUICK_COMPILATION.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILATION))
+# Tracing makes many objects, and lowering records where each came from. These save a tenth.
+gc.set_threshold(100_000)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_default_matmul_precision", "highest")  # The same tolerances on any device.
