@@ -14,7 +14,7 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --dist loadfile
 
-# Mutation testing, which takes about half an hour and is not part of CI. It puts a seeded sample of
+# Mutation testing, which takes up to about an hour and is not in CI. It puts a seeded sample of
 # small faults into a copy of the package, one at a time, and lists those that survive. Each gets
 # 30 CPU-seconds of the tests that reach its line; one that outlasts them counts as a survivor.
 # Until the package changes, a second run tries only the survivors, on new or changed tests.
