@@ -108,8 +108,8 @@ def ksgd(
         >>> state = optimizer.init(params)
         >>> for _ in range(1000):
         ...     params, state = step(params, state)
-        >>> print(loss(params) < 1e-3)
-        True
+        >>> print(f"from {loss(0 * params):.1f} to {loss(params):.1f}")
+        from 200.0 to 0.0
     """
     if decay_factors is not None and weight_decay is None:
         raise ValueError("`decay_factors` multiply `weight_decay`, so pass that too.")
