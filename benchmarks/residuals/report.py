@@ -76,7 +76,7 @@ def in_float64() -> str:
         peer = _best_peer(problem, "float64")
         ours, theirs = (protocol.median_error(problem, "float64", m) for m in ("spring", peer))
         row = {"equation": problem, "`spring`": f"{ours:.1e}", "best peer": f"{theirs:.1e}"}
-        rows.append(row | {"which is": _LABELS[peer], "ratio": f"{theirs / ours:.2g}×"})
+        rows.append(row | {"which is": _LABELS[peer], "ratio": f"{theirs / ours:,.0f}×"})
     return tables.table(rows)
 
 
