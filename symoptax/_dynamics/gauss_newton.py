@@ -103,7 +103,8 @@ def _least_change(momentum: Tree, at: Linearisation, damping: Damping) -> tuple[
 def least_change(momentum: Tree, at: Linearisation, damping: Damping) -> tuple[Tree, jax.Array]:
     """The Δ that minimises ‖J(m + Δ) - r‖² + Σ dⱼΔⱼ², and the roughness of the residuals.
 
-    dⱼ = strength/(1 + θⱼ²/9), plus a few rounding errors of the column's squared norm.
+    dⱼ = strength/(1 + θⱼ²/9), plus a few rounding errors of the column's squared norm. With no
+    more rows than columns, the rows are weighted by `damping.evenness`.
     """
     specs = sharding.specs_of((momentum, damping.strength))
     return sharding.with_auto_axes(_least_change, specs, momentum, at, damping)
