@@ -13,14 +13,15 @@ from symoptax._core.arguments import Scalar
 from symoptax._core.guard import guarded
 from symoptax._core.trees import Tree
 from symoptax._dynamics.schedules import step_number
-from symoptax._dynamics.weight_scales import weight_scales
+from symoptax._dynamics.weight_scales import log_growth, mean_squares, weight_scales
 
 _WARM_UP = 30  # Steps.
-_TRAINED_SHARE = 1 / 8  # Of the usual step, for weights that have something to lose.
-# Of the running means: the heading spans about 5 steps, and the usual agreement about 20.
-_HEADING_RATE, _AGREEMENT_RATE = 0.18, 0.05
-# The log of the boost moves by _PACE·(z - _DOUBT), for an agreement z of typical size 1.
-_PACE, _DOUBT, _LARGEST_AGREEMENT = 0.1, 0.06, 3
+_TRAINED_SHARE = 1 / 6  # Of the usual step, for weights that have something to lose.
+# Of the running means: the heading spans about 10 steps, and the usual agreement about 20.
+_HEADING_RATE, _AGREEMENT_RATE = 0.1, 0.05
+# The log of the boost moves by _PACE·(z - _DOUBT·its height above the floor), for an agreement z of
+# typical size 1. So a large boost takes strong agreement to keep, and faint agreement gives little.
+_PACE, _DOUBT, _LARGEST_AGREEMENT = 0.1, 0.18, 3
 _LARGEST_LOG_BOOST = 6  # A factor of 400 carries a leaf to targets that nobody has scaled.
 _LARGEST_RISE = 2  # Of the rate in one step. A linear warm-up rises no faster.
 
@@ -73,19 +74,24 @@ def _floor_sizes(state: StepSizeState) -> jax.Array:
 
 
 @jax.jit
-def _measured(state: StepSizeState, params: Tree) -> StepSizeState:
-    """Measures the weights before the first step, since they are often loaded after `init`."""
+def _measured(state: StepSizeState, params: Tree) -> tuple[StepSizeState, jax.Array]:
+    """The state with its scales, and the log of how far the weights have outgrown them.
+
+    The scales are measured again at the first step, since weights are often loaded after `init`.
+    """
     old, first = (state.scales, state.trained), state.age == 0
+    leaves = jax.tree.leaves(params)
+    squares = mean_squares(leaves)
 
     def measure() -> tuple[jax.Array, jax.Array]:
-        leaves = jax.lax.stop_gradient(jax.tree.leaves(params))
+        fixed = jax.lax.stop_gradient((leaves, squares))
         new = trees.overlay(
-            sharding.with_auto_axes(weight_scales, sharding.specs_of(old), leaves), old
+            sharding.with_auto_axes(weight_scales, sharding.specs_of(old), *fixed), old
         )
         return optax.tree.where(first, new, old)
 
     scales, trained = jax.lax.cond(trees.in_any_lane(first), measure, lambda: old)
-    return state._replace(scales=scales, trained=trained)
+    return state._replace(scales=scales, trained=trained), log_growth(leaves, squares, scales)
 
 
 def _agreement(
@@ -103,13 +109,15 @@ def _agreement(
 
 @jax.jit
 def _step(
-    state: StepSizeState, grads: Tree, directions: Tree, leaders: jax.Array
+    state: StepSizeState, grads: Tree, directions: Tree, leaders: jax.Array, growth: Scalar
 ) -> tuple[Tree, StepSizeState]:
     """Scales the directions by `state.sizes`, and moves the boosts and the heading."""
     z, usual = _agreement(state, grads, leaders)
-    rise = _PACE * (jnp.clip(z, -_LARGEST_AGREEMENT, _LARGEST_AGREEMENT) - _DOUBT)
+    doubt = _DOUBT * jnp.maximum(state.log_boosts - growth, 0)
+    rise = _PACE * (jnp.clip(z, -_LARGEST_AGREEMENT, _LARGEST_AGREEMENT) - doubt)
     # There is a floor because agreement is short-sighted: it asks for steps that are too small.
-    floor = jnp.log(jnp.minimum((step_number(state.age) + 1) / _WARM_UP, 1)).astype(rise.dtype)
+    warm_up = jnp.log(jnp.minimum((step_number(state.age) + 1) / _WARM_UP, 1))
+    floor = (warm_up + growth).astype(rise.dtype)
 
     moving = trees.after(rise.sum(), trees.restrict(state.heading, directions))
     turned = trees.add_scaled(trees.scale(1 - _HEADING_RATE, moving), _HEADING_RATE, directions)
@@ -154,7 +162,7 @@ def sized(
             inner=None,
         )
         if leaves:
-            state = _measured(state, params)
+            state, _ = _measured(state, params)
             sizes = _overridden(_floor_sizes(state), list(leaves), overrides_of(params))
             state = state._replace(sizes=sizes)
         heading = trees.zeros_to_store(params, stored_dtype)
@@ -171,11 +179,11 @@ def sized(
         if not (names := list(trees.by_name(state.heading))):
             return directions, state._replace(inner=inner_state)
         own, overrides = state._replace(inner=None), overrides_of(state.heading)
-        if len(jax.tree.leaves(params)) == len(names):
-            own = _measured(own, params)
+        complete = len(jax.tree.leaves(params)) == len(names)
+        own, growth = _measured(own, params) if complete else (own, 0.0)
         boosted = _floor_sizes(own) * jnp.exp(own.log_boosts)
         own = own._replace(sizes=_overridden(boosted, names, overrides))
-        steps, own = _step(own, grads, directions, _leader_indices(names, overrides))
+        steps, own = _step(own, grads, directions, _leader_indices(names, overrides), growth)
         return steps, own._replace(inner=inner_state)
 
     return guarded(optax.GradientTransformationExtraArgs(init, update))
@@ -187,9 +195,10 @@ def with_step_sizes(
     """Multiplies each leaf of `inner`'s direction by a step size that suits its weights.
 
     The step size is the scale of the weights at the first step, times a boost. The boost rises
-    while the gradient keeps agreeing with the recent directions, and falls back to 1 when it does
-    not. That floor is reached over the first 30 steps. Weights that show earlier training start at
-    an eighth of their scale. No name or axis order plays a part.
+    while the gradient keeps agreeing with the recent directions, and falls back to a floor when it
+    does not. The floor reaches 1 over the first 30 steps, and rises further as weights that started
+    small grow. Weights that show earlier training start at a sixth of their scale. No name or axis
+    order plays a part.
 
     Args:
         inner: Gives directions that have the gradient's sign and a root mean square of about 1.
@@ -210,7 +219,7 @@ def with_step_sizes(
 def step_sizes(state: optax.OptState) -> dict[str, jax.Array]:
     """The step size that each leaf used last, by name; before any step, its scale.
 
-    Times the rate, it is the root mean square of a matrix's step. It works under `jit`.
+    Times the rate, it bounds the root mean square of a matrix's step. It works under `jit`.
 
     Args:
         state: Any state that holds that of `ksgd` or `with_step_sizes`, at any depth.

@@ -1,4 +1,4 @@
-"""The scale of each leaf, from the weights that a run starts with, and not their names or axes."""
+"""The scale of each leaf, from the size of its weights, and not from their names or axes."""
 
 import math
 
@@ -57,16 +57,27 @@ def _are_trained(leaves: list[jax.Array]) -> jax.Array:
     return trained.at[voters].set(found) | majority
 
 
+def _entries(leaves: list[jax.Array]) -> np.ndarray:
+    return np.array([leaf.size for leaf in leaves], trees.real_dtype(leaves))
+
+
+def _usual_sizes(leaves: list[jax.Array]) -> np.ndarray:
+    return np.maximum(_entries(leaves), 1) ** -0.25
+
+
+def mean_squares(leaves: list[jax.Array]) -> jax.Array:
+    """Of each leaf."""
+    return norms.leafwise_inner(leaves, leaves) / np.maximum(_entries(leaves), 1)
+
+
 @jax.jit
-def weight_scales(leaves: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def weight_scales(leaves: list[jax.Array], squares: jax.Array) -> tuple[jax.Array, jax.Array]:
     """√(pooled·max(own, pooled)) for each leaf, and whether its weights have been trained.
 
     `own` is the leaf's root mean square, and `pooled` their geometric mean over the weights that
     are not negligible. So a leaf that starts at or near zero moves like the rest.
     """
-    entries = np.array([leaf.size for leaf in leaves], trees.real_dtype(leaves))
-    own = jnp.sqrt(norms.leafwise_inner(leaves, leaves) / np.maximum(entries, 1))
-    usual = np.maximum(entries, 1) ** -0.25
+    entries, usual, own = _entries(leaves), _usual_sizes(leaves), jnp.sqrt(squares)
     counted = own > _NEGLIGIBLE * usual
     # A model with only tiny weights is taken to be in tiny units.
     counted = jnp.where(counted.any(), counted, (own > 0) | ~own.any())
@@ -74,3 +85,14 @@ def weight_scales(leaves: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     logs = jnp.log(jnp.minimum(jnp.where(own > 0, own, 1), _LARGEST_USUAL * usual))
     pooled = jnp.exp(jnp.sum(shares * logs) / jnp.maximum(shares.sum(), 1))
     return jnp.sqrt(pooled * jnp.maximum(own, pooled)), _are_trained(leaves)
+
+
+def log_growth(leaves: list[jax.Array], squares: jax.Array, scales: jax.Array) -> jax.Array:
+    """The log of how much larger each scale would be if measured now, with the same `pooled`.
+
+    It stops at the usual size, since larger steps make weights grow faster still.
+    """
+    log_own = jnp.log(jnp.maximum(squares, jnp.finfo(squares.dtype).tiny)) / 2
+    log_scales = jnp.log(scales)
+    now = (log_scales.min() + log_own) / 2  # The least scale is `pooled`.
+    return jnp.maximum(jnp.minimum(now, np.log(_usual_sizes(leaves))) - log_scales, 0)

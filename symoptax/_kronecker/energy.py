@@ -182,10 +182,10 @@ def kronecker(*, routing: Routing = None, fit_every: jax.typing.ArrayLike | None
     """A mass for each layer, learnt so that stiff and flat directions move at the same pace.
 
     A matrix has the inverse mass p ↦ ApB and the energy K ∝ √(p·ApB + rest), so its velocity has
-    a root mean square of 1, or its route's `speed`, and falls to zero with the momentum. A bias is
-    one more row of its kernel, and other vectors have a diagonal Newtonian mass. The momentum
-    should be an average of gradients, as it is when `kick` is `1 - decay`. Wrap it in
-    `symoptax.with_step_sizes` to give each leaf a step that suits it.
+    a root mean square of up to 1, or its route's `speed`. It slows once the momentum is below a
+    quarter of a gradient. A bias is one more row of its kernel, and other vectors have a diagonal
+    Newtonian mass. The momentum should be an average of gradients, as it is when `kick` is
+    `1 - decay`. Wrap it in `symoptax.with_step_sizes` to give each leaf a step that suits it.
 
     Args:
         routing: Overrides of the routes. See `routes`.

@@ -7,8 +7,8 @@ from symoptax._core.arguments import Scalar
 from symoptax._dynamics.schedules import step_number
 
 _FORESEEN = 0.9  # How much of the momentum is taken from a gradient before a fit.
-# Every step is a fit until steps × side reaches the square of this: 32 steps at a side of 64.
-_EARLY_WORK = 45
+# Every step is a fit until steps × side reaches the square of this: 100 steps at a side of 64.
+_EARLY_WORK = 80
 _LONGEST_GAP = 32  # By then a fit costs less than the steps between two of them.
 # A fit at every step has the first rate. Above the second, one sample's noise spoils a factor.
 _STEADY_RATE, _TOP_RATE = 0.07, 0.2

@@ -18,7 +18,9 @@ from symoptax._dynamics.schedules import fading_rate, step_number
 
 _LARGEST_FACTOR = 300.0  # Relative to its size along the gradient.
 _MEAN_RATE = 0.2  # Of `spread` and `rest`, which must keep up with each fit.
-_RESTING_MOMENTUM = 0.02  # Relative to a gradient. Below it, the step shrinks with the momentum.
+# Relative to a gradient. Below it the step shrinks with the momentum, so that noise alone moves a
+# tile, or a rare token, more slowly than a signal does.
+_RESTING_MOMENTUM = 0.25
 _RIDGE = 8  # Rounding errors of a factor's largest entry, which keep it positive definite.
 _POWER_STEPS = 2  # The estimate only caps a rate, so it may be rough.
 
@@ -98,9 +100,9 @@ def _identity_like(used: jax.Array) -> jax.Array:
 
 
 class KroneckerMass(NamedTuple):
-    """A tile's mass. With q = mean(p·ApB), its energy is proportional to √(q + 0.02²·rest).
+    """A tile's mass. With q = mean(p·ApB), its energy is proportional to √(q + rest/16).
 
-    So the step has a steady size, as in relativity, until the momentum is far below a gradient.
+    So the step has a speed limit, as in relativity, which it nears while the gradients agree.
     Along an axis with no factor, each slice has a q, and so a speed limit, of its own.
 
     Every method takes the tile's `extent`: on each side, the number of its first slices that are
@@ -219,7 +221,7 @@ class KroneckerMass(NamedTuple):
     ) -> tuple[jax.Array, jax.Array, "KroneckerMass"]:
         """The energy, the velocity, and the mass that they hold for.
 
-        With q = mean(p·ApB) and r = 0.02²·rest, for each slice of n entries:
+        With q = mean(p·ApB) and r = rest/16, for each slice of n entries:
 
             K = n·(√(q + r) - √r)/√spread,  ∇K = ApB/√((q + r)·spread)
 

@@ -103,9 +103,17 @@ def input_side(name: str, route: Route, shapes: dict[str, Shape]) -> int | None:
     return choose(fitting, default=None)
 
 
+def _is_bias(name: str, shapes: dict[str, Shape]) -> bool:
+    """A `b` may be a matrix, as in LoRA. A bias has fewer axes than its kernel."""
+    if (word := _words(name)[-1]) != "b":
+        return word == "bias"
+    axes = len(without_trailing_ones(shapes[name]))
+    return any(len(shapes[x]) > axes and bias_of(x, shapes) == name for x in shapes)
+
+
 def _default_route(name: str, shapes: dict[str, Shape]) -> Route:
     shape = shapes[name]
-    if len(shape) < 2 or not math.prod(shape) or _words(name)[-1] in _BIAS_NAMES:
+    if len(shape) < 2 or not math.prod(shape) or _is_bias(name, shapes):
         return Route(0, 0)
     route = Route(*view(shape, _words(name), shapes.get(bias_of(name, shapes) or "")))
     sides, inputs = sides_of(route, shape)[1:], input_side(name, route, shapes)

@@ -19,16 +19,15 @@ from symoptax._kronecker.energy import routed_energy
 from symoptax._kronecker.routing import Route, Routing, bias_of, routes
 from symoptax._optimizers.descent import descend, weight_decay_piece
 
-_FIRST_RATE = 0.06  # A quarter more suits the smallest models, but slows a language model.
-# The steps from which the rate fades as t^(-1/4), and as t^(-1/2); and the latter with no horizon.
-_SLOW_FADE, _FAST_FADE, _OPEN_ENDED_FADE = 50, 10_000, 10
-_TAIL = 0.15  # Steps do not shrink with the gradient, so an exact fit needs a soft landing.
+_FIRST_RATE = 0.08  # More suits the smallest models, but slows a language model.
+# The step from which the rate fades as t^(-1/4), and with no horizon as t^(-1/2).
+_FADE, _OPEN_ENDED_FADE = 50, 10
+_TAIL = 0.15  # Steps shrink little with the gradient, so an exact fit needs a soft landing.
 
 
 def _rate_before_a_cool_down(count: jax.typing.ArrayLike) -> jax.Array:
     """A longer memory makes a step of one size go further, so the rate fades as √friction."""
-    step = schedules.step_number(count)
-    return _FIRST_RATE * ((1 + step / _SLOW_FADE) * (1 + step / _FAST_FADE)) ** -0.25
+    return _FIRST_RATE * (1 + schedules.step_number(count) / _FADE) ** -0.25
 
 
 def _open_ended_rate(count: jax.typing.ArrayLike) -> jax.Array:
@@ -81,7 +80,7 @@ def ksgd(
 
     Args:
         learning_rate: The step as a share of the weights' scale. Useful values lie between 0.01
-            and 0.3. By default it fades from 0.06, so that the run may stop at any step.
+            and 0.3. By default it fades from 0.08, so that the run may stop at any step.
         total_steps: The step at which the rate reaches zero, where it stays. A number given as
             `learning_rate` rises linearly over the first 5% of them, and then falls linearly.
         cooldown_steps: Keeps the rate that there would be without `total_steps`, and takes it

@@ -38,22 +38,47 @@ def test_the_recurrence_in_numpy():
     history["a"][100:] = (-1.0) ** np.arange(50)[:, None, None]
     pooled = (rms(params["a"]) ** 30 * (3 * 3**-0.25) ** 3) ** (1 / 33)
 
+    # The weights swell past the usual size, and shrink again.
+    swelling = np.sin(np.linspace(0, np.pi, 150))
+    weights = {name: np.array([x + s for s in swelling]) for name, x in params.items()}
+
     def expected(name):
         scale = np.sqrt(pooled * max(pooled, rms(params[name])))
         heading, usual, boost = 0, 0, 1 / 30
-        for t, g in enumerate(history[name], 1):
+        for t, (g, w) in enumerate(zip(history[name], weights[name], strict=True), 1):
             yield scale * boost * g
             agreement = np.sum(g * heading)
             usual += max(1 / t, 0.05) * (abs(agreement) - usual)
             z = np.clip(agreement / usual, -3, 3) if usual else 0
-            boost = np.clip(boost * np.exp(0.1 * (z - 0.06)), min(1, (t + 1) / 30), np.exp(6))
-            heading += 0.18 * (g - heading)
+            growth = max(1, min(np.sqrt(pooled * rms(w)), w.size**-0.25) / scale)
+            boost *= np.exp(0.1 * (z - 0.18 * np.log(max(1, boost / growth))))
+            boost = np.clip(boost, growth * min(1, (t + 1) / 30), np.exp(6))
+            heading += 0.1 * (g - heading)
 
     with jax.enable_x64():
-        body = lambda state, g: SIZED.update(g, state, params)[::-1]  # noqa: E731
-        _, found = jax.lax.scan(body, SIZED.init(params), history)
+        body = lambda state, x: SIZED.update(x[0], state, x[1])[::-1]  # noqa: E731
+        _, found = jax.lax.scan(body, SIZED.init(params), (history, weights))
         for name in params:
             assert_allclose(found[name], list(expected(name)), rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("start", "now", "expected"),
+    [(0.02, 0.08, 0.04), (0.02, 9, 1 / 8), (0.02, 0.001, 0.02), (0.2, 9, 0.2)],
+)
+def test_small_weights_speed_up_as_they_grow_but_only_to_the_usual_size(start, now, expected):
+    signs = np.sign(normal(0, 64, 64))
+    _, state = SIZED.update(0 * signs, SIZED.init(start * signs), start * signs)
+    body = lambda state, _: SIZED.update(0 * signs, state, now * signs)[::-1]  # noqa: E731
+    assert_allclose(step_sizes(jax.lax.scan(body, state, length=40)[0])["root"], expected, 1e-4)
+
+
+def test_faint_agreement_gives_a_small_boost():
+    """One entry in a hundred has a steady gradient, and the others are noise."""
+    history = normal(0, 3000, 100) + 2 * (np.arange(100, dtype=np.float32) == 0) / 3
+    body = lambda state, g: (SIZED.update(g, state)[1], state.log_boosts)  # noqa: E731
+    _, log_boosts = jax.lax.scan(body, SIZED.init(np.ones(100, np.float32)), history)
+    assert 0.5 < log_boosts[1000:].mean() < 2.5
 
 
 def rearranged(layers, rng):
@@ -102,11 +127,11 @@ def trained_like(seed, rows, columns):
     ) / 20
 
 
-def test_trained_weights_take_an_eighth_of_the_step_and_so_do_their_vectors():
+def test_trained_weights_take_a_sixth_of_the_step_and_so_do_their_vectors():
     trained = {"w": trained_like(0, 128, 256), "scale": np.ones(128, np.float32)}
     shuffled = trained | {"w": np.random.default_rng(0).permuted(trained["w"])}
     for name in trained:
-        assert_allclose(scales(trained)[name], scales(shuffled)[name] / 8, rtol=1e-4)
+        assert_allclose(scales(trained)[name], scales(shuffled)[name] / 6, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -149,9 +174,8 @@ def test_the_logged_rate_and_step_size_give_the_step_and_a_joined_bias_shares_it
     updates, state = first_step(optax.inject_hyperparams(ksgd)(0.5))
     sizes, rate = jax.jit(lambda s: (step_sizes(s), optax.tree.get(s, "rate")))(state)
     assert sizes["bias"] == sizes["kernel"]
-    assert_allclose(
-        rms(np.vstack([updates["kernel"], updates["bias"]])), rate * sizes["bias"], 1e-4
-    )
+    speed = rms(np.vstack([updates["kernel"], updates["bias"]])) / (rate * sizes["bias"])
+    assert 0.999 < speed <= 1
     with pytest.raises(ValueError, match="no step sizes"):
         step_sizes(symoptax.psgd().init(LAYER))
 

@@ -39,7 +39,7 @@ def tile_steps(grads, both_sides):
         power = np.mean(f**2)
         size_a, gauge = np.mean(f * (a @ f)) / power, np.mean(q(f)) / power
         a, b = a / size_a, b * size_a / gauge
-        w = a @ f @ b / np.sqrt(q(f) + 0.02**2 * power)
+        w = a @ f @ b / np.sqrt(q(f) + power / 16)
         w /= rms(w)
         vector = w[np.argmax(np.sum(w**2, 1))]
         for _ in range(2):
@@ -48,7 +48,7 @@ def tile_steps(grads, both_sides):
         a, b = fitted(a, w) if both_sides else a, fitted(b, w.T)
 
         rest = power if t == 1 else 0.8 * rest / gauge + 0.2 * power  # noqa: F821
-        squared = q(d) + 0.02**2 * rest
+        squared = q(d) + rest / 16
         u = a @ d @ b / np.sqrt(squared)
         new = np.mean(u**2) / np.mean(q(d) / squared)
         spread = new if t == 1 else 0.8 * spread / gauge + 0.2 * new  # noqa: F821
@@ -149,7 +149,7 @@ def steps_with_a_fit(optimizer, start):
 
 @pytest.mark.parametrize("start", [0, 10_000, 10**7])
 def test_fits_grow_rare_with_the_root_of_the_step_and_are_evenly_spaced(start):
-    gaps = np.clip(np.sqrt(16 * (start + np.arange(1, 1001))) / 45, 1, 32)
+    gaps = np.clip(np.sqrt(16 * (start + np.arange(1, 1001))) / 80, 1, 32)
     assert_allclose(np.cumsum(steps_with_a_fit(DENSE, start)), np.cumsum(1 / gaps), 0.02, 3)
 
 

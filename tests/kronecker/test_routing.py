@@ -229,3 +229,13 @@ def test_a_state_from_another_routing_is_rejected(routing):
 def test_an_empty_leaf_and_a_long_column_are_vectors():
     params = shaped(empty=(0, 4), kernel=(5000, 1), bias=(1,))
     assert set(routes(params, {"empty": Route(0, 1)}).values()) == {Route(0, 0)}
+
+
+@pytest.mark.parametrize("names", ["ab", "AB"])
+def test_a_matrix_named_b_is_not_a_bias(names):
+    found = routes(dict(zip(names, (np.zeros((32, 4)), np.zeros((4, 16))), strict=True)))
+    assert [route.dense for route in found.values()] == [(True, True)] * 2
+
+
+def test_a_stacked_bias_named_b_joins_its_kernel():
+    assert list(routes({"w": np.zeros((3, 32, 16)), "b": np.zeros((3, 16))})) == ["w"]

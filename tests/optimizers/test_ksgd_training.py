@@ -94,10 +94,10 @@ def test_total_steps_brings_a_warm_up_and_a_decay():
 
 def test_the_default_rates():
     t = np.arange(1, 3011)
-    assert_allclose(rates(ksgd(), 3010)[1], 0.06 / np.sqrt(1 + t / 10), rtol=1e-5)
+    assert_allclose(rates(ksgd(), 3010)[1], 0.08 / np.sqrt(1 + t / 10), rtol=1e-5)
     left = np.clip((3001 - t) / 3000, 0, 1)
     landing = left * (1.15 * left / (left + 0.15)) ** 2
-    expected = 0.06 * landing / ((1 + t / 50) * (1 + t / 10_000)) ** 0.25
+    expected = 0.08 * landing / (1 + t / 50) ** 0.25
     assert_allclose(rates(ksgd(total_steps=3000), 3010)[1], expected, rtol=1e-5)
 
 
@@ -113,7 +113,8 @@ def test_a_cool_down_can_be_added_to_a_running_state(rate):
 def test_a_warm_restart_does_not_inherit_the_boost_of_a_low_rate():
     optimizer = ksgd(lambda count: jnp.where(count < 200, 1e-6, 0.1))
     steps = -np.diff(path(optimizer, jnp.zeros(()), 201, lambda x: x))
-    assert_allclose(steps[-2:], [1e-6 * np.exp(6), 0.1], rtol=1e-3)
+    assert steps[-2] > 200 * 1e-6
+    assert_allclose(steps[-1], 0.1, rtol=1e-3)
 
 
 def test_clear_errors():
