@@ -117,7 +117,7 @@ def _step(
     rise = _PACE * (jnp.clip(z, -_LARGEST_AGREEMENT, _LARGEST_AGREEMENT) - doubt)
     # There is a floor because agreement is short-sighted: it asks for steps that are too small.
     warm_up = jnp.log(jnp.minimum((step_number(state.age) + 1) / _WARM_UP, 1))
-    floor = (warm_up + growth).astype(rise.dtype)
+    floor = warm_up.astype(rise.dtype) + growth
 
     moving = trees.after(rise.sum(), trees.restrict(state.heading, directions))
     turned = trees.add_scaled(trees.scale(1 - _HEADING_RATE, moving), _HEADING_RATE, directions)

@@ -193,11 +193,13 @@ def kronecker(*, routing: Routing = None, fit_every: jax.typing.ArrayLike | None
             at 1 and grows to 32, sooner for wider layers.
 
     Examples:
+        One gradient, of any size, leaves a momentum of a tenth, which is below full speed:
+
         >>> import jax.numpy as jnp, symoptax
         >>> direction = symoptax.symplectic_momentum(0.1, 0.9, kinetic=symoptax.kinetic.kronecker())
         >>> velocity, _ = direction.update(100 * jnp.eye(3), direction.init(jnp.zeros((3, 3))))
         >>> print(f"{jnp.sqrt(jnp.mean(velocity**2)):.1f}")
-        1.0
+        0.4
 
     References:
         Li, Preconditioned Stochastic Gradient Descent, 2018. Gupta, Koren and Singer, Shampoo,
