@@ -16,7 +16,7 @@ from benchmarks.harness.store import Row
 from benchmarks.race.methods import METHODS, Setting
 
 FIT_PERIOD = 32  # Enough steps to take in one of KSGD's fits.
-_LATE_STEP = 10_000  # By then KSGD has settled to its usual frequency of fits.
+_LATE_STEP = 100_000  # By then KSGD has settled to its usual frequency of fits.
 TRANSFORMERS = {
     "small": (models.Transformer(64, 32, 1, 4), 32),
     "GPT-2": (models.Transformer(50257, 768, 12, 12, tie_head=True), 1024),

@@ -1,10 +1,12 @@
 """Wall time to the target: runs at each method's best setting and budget, taken in turn."""
 
+import dataclasses
 import functools
 import math
 from statistics import median
 
 import jax
+import optax
 
 from benchmarks.harness import timing
 from benchmarks.harness.store import Row, Store
@@ -17,13 +19,13 @@ TIMED = ("adamw", "muon", "soap", "ksgd", "ksgd-default")
 
 def measure(workload: str) -> list[Row]:
     """The median seconds over the fresh seeds, without compiling, initialising or scoring."""
+    # A real score may take longer than the run, and its jitter would swamp it.
+    task = dataclasses.replace(runs.task(workload), score=lambda params, _: optax.tree.norm(params))
     calls, samples = {}, {}
     for method in TIMED:
         entry = protocol.entry(workload, method)
         if math.isfinite(entry.steps):
-            run = functools.partial(
-                runs.train_and_score, runs.task(workload), entry.variant, entry.tuned.setting
-            )
+            run = functools.partial(runs.train_and_score, task, entry.variant, entry.tuned.setting)
             run(0, 0)
             calls[method] = (
                 run,

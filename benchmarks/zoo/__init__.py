@@ -7,7 +7,16 @@ from collections.abc import Callable
 
 from benchmarks import tasks
 from benchmarks.training import Task
-from benchmarks.zoo import control, generative, language, pretrained, science, tables, vision
+from benchmarks.zoo import (
+    control,
+    generative,
+    language,
+    pretrained,
+    science,
+    sequences,
+    tables,
+    vision,
+)
 
 DEVELOPMENT: dict[str, Callable[[], Task]] = {
     "moons": lambda: tasks.paper(size=2000, steps=100),
@@ -33,10 +42,6 @@ DEVELOPMENT: dict[str, Callable[[], Task]] = {
     "neural ode": science.neural_ode,
     "wave pinn": science.wave,
     "feature grid": vision.feature_grid,
-}
-
-# Written once KSGD's design was finished. They took no part in it.
-SET_ASIDE: dict[str, Callable[[], Task]] = {
     "linear recurrence": language.linear_recurrence,
     "mixer": vision.mixer,
     "wide classifier": vision.wide_classifier,
@@ -45,5 +50,18 @@ SET_ASIDE: dict[str, Callable[[], Task]] = {
     "coupling flow": generative.coupling_flow,
     "operator net": science.operator_net,
     "raw table": tables.raw_table,
+}
+
+# KSGD ran on these only once its design was finished.
+SET_ASIDE: dict[str, Callable[[], Task]] = {
+    "gru": sequences.gru,
+    "post-norm encoder": sequences.post_norm_encoder,
+    "forecaster": sequences.forecaster,
+    "skip-gram": sequences.skip_gram,
+    "diffusion": generative.diffusion,
+    "mixture density": generative.mixture_density,
+    "census": tables.census,
+    "force field": science.force_field,
+    "splats": vision.splats,
 }
 WORKLOADS = DEVELOPMENT | SET_ASIDE

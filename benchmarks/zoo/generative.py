@@ -1,5 +1,6 @@
 """Models of distributions. A batch carries the noise that its loss needs."""
 
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -105,3 +106,54 @@ def coupling_flow() -> Task:
     x = 2 * datasets.make_moons(50_000, noise=0.1, random_state=0)[0]
     init, apply = tasks.linen(_Couplings(), x[:1])
     return tasks.minibatched(init, lambda p, batch: apply(p, *batch), (x,), 5000, 64, 1000)
+
+
+class _UNet(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array, level: jax.Array) -> jax.Array:
+        convolution = functools.partial(
+            nn.Conv, kernel_size=(3, 3), conv_general_dilated=models.unfolded_convolution
+        )
+        condition = nn.silu(nn.Dense(16)(level))
+
+        def block(x: jax.Array, width: int, stride: int = 1) -> jax.Array:
+            x = nn.GroupNorm(2)(convolution(width, strides=stride)(x))
+            return nn.silu(x + nn.Dense(width)(condition)[:, None, None])
+
+        fine = block(x, 8)
+        coarse = block(block(fine, 16, 2), 16).repeat(2, 1).repeat(2, 2)
+        joined = block(jnp.concatenate([fine, coarse], -1), 8)
+        return convolution(1, kernel_init=nn.initializers.zeros, name="head")(joined)
+
+
+def diffusion() -> Task:
+    """A U-Net with group norms, and a head that starts at zero, finds the noise in 8×8 digits."""
+    images = 2 * data.shifted_mnist()[0].reshape(-1, 8, 2, 8, 2, 1).mean((2, 4)) - 1
+    init, apply = tasks.linen(_UNet(), images[:1], np.zeros((1, 1)))
+
+    def loss(params: optax.Params, batch: Batch) -> jax.Array:
+        x, (level, noise) = batch[0], jnp.split(batch[1], [1], 1)
+        angle, noise = jnp.arctan(jnp.exp(level - 1))[:, None, None], noise.reshape(x.shape)
+        noisy = jnp.cos(angle) * x + jnp.sin(angle) * noise
+        return jnp.mean((apply(params, noisy, level) - noise) ** 2)
+
+    return _with_noise(init, loss, images, 65, 8, 600)
+
+
+def mixture_density() -> Task:
+    """Bishop's network, in Equinox, gives the angles of an arm that reach a point."""
+    rng = np.random.default_rng(0)
+    angles = rng.uniform(-2, 2, (60_000, 2))
+    hands = np.exp(1j * angles.cumsum(1)) @ [0.8, 0.5]
+    points = np.c_[hands.real, hands.imag] + 0.08 * rng.normal(size=angles.shape)
+    init, apply = from_equinox(lambda key: eqx.nn.MLP(2, 25, 48, 2, jnp.tanh, key=key))
+
+    def loss(params: optax.Params, batch: Batch) -> jax.Array:
+        logits, means, log_scales = jnp.split(apply(params, batch[0]).reshape(-1, 5, 5), [1, 3], 2)
+        each = jax.scipy.stats.norm.logpdf(batch[1][:, None], means, jnp.exp(log_scales)).sum(2)
+        return -jax.nn.logsumexp(each + jax.nn.log_softmax(logits[..., 0]), 1).mean()
+
+    def score(params: optax.Params, batch: Batch) -> jax.Array:  # A density's log may be negative.
+        return jnp.exp(loss(params, batch))
+
+    return tasks.minibatched(init, loss, (points, angles), 5000, 64, 1500, score)

@@ -132,3 +132,25 @@ def operator_net() -> Task:
     init, apply = tasks.linen(_OperatorNet(), examples[0][:1])
     loss, score = (functools.partial(f, apply) for f in (tasks.squared_error, _relative_error))
     return tasks.minibatched(init, loss, examples, 1000, 32, 1500, score)
+
+
+def force_field() -> Task:
+    """An energy of five atoms, as in SchNet, is fitted through its gradient to Morse forces."""
+    first, second = np.nonzero(1 - np.eye(5))
+    init, network = from_equinox(lambda key: eqx.nn.MLP(16, 1, 32, 2, jax.nn.silu, key=key))
+
+    def forces(pair_energy: Field, places: jax.Array) -> jax.Array:
+        def energy(x: jax.Array) -> jax.Array:
+            return pair_energy(jnp.linalg.norm(x[:, first] - x[:, second], axis=-1).ravel()).sum()
+
+        return -jax.grad(energy)(places)
+
+    def apply(params: optax.Params, places: jax.Array) -> jax.Array:
+        centres = jnp.linspace(0, 4, 16)
+        return forces(lambda r: network(params, jnp.exp(-8 * (r[:, None] - centres) ** 2)), places)
+
+    rng = np.random.default_rng(0)
+    places = rng.normal(size=(5, 3)) * 0.7 + rng.normal(size=(10_000, 5, 3)) * 0.3
+    examples = places, forces(lambda r: (1 - jnp.exp(1.2 - r)) ** 2, jnp.asarray(places))
+    loss, score = (functools.partial(f, apply) for f in (tasks.squared_error, _relative_error))
+    return tasks.minibatched(init, loss, examples, 500, 8, 1000, score)

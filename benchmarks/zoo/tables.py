@@ -114,3 +114,18 @@ def graph_net() -> Task:
     init, apply = tasks.linen(_MessagePassing(), graphs[:1])
     loss = functools.partial(tasks.squared_error, apply)
     return tasks.minibatched(init, loss, (graphs, distances), 1000, 16, 1000)
+
+
+class _TableResNet(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = nn.Dense(32)(x)
+        for _ in range(2):
+            x += models.MLP((64, 32))(nn.LayerNorm()(x))
+        return nn.Dense(2, name="head")(nn.relu(nn.LayerNorm()(x)))
+
+
+def census() -> Task:
+    """Gorishniy et al.'s residual net for tables, on the noisy labels of UCI Adult."""
+    x, labels = data.libsvm("a9a")
+    return tasks.classifier(_TableResNet(), (x, (labels > 0).astype(np.int32)), 8000, 64, 600)

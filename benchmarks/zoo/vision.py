@@ -189,3 +189,19 @@ def feature_grid() -> Task:
     init, apply = tasks.linen(_Grids(), examples[0][:1])
     loss = functools.partial(tasks.squared_error, apply)
     return Task(examples, examples, init, loss, loss, 1000, functools.partial(tasks.rows, 256))
+
+
+def splats() -> Task:
+    """The places, widths and greys of 128 Gaussians, with no network, fit the photograph."""
+
+    def init(key: jax.Array) -> optax.Params:
+        centres = jax.random.uniform(key, (128, 2), minval=-1)
+        return {"centres": centres, "log_widths": jnp.full((128, 2), -2.0), "greys": jnp.zeros(128)}
+
+    def apply(params: optax.Params, points: jax.Array) -> jax.Array:
+        offsets = (points[:, None] - params["centres"]) / jnp.exp(params["log_widths"])
+        return jnp.exp(-jnp.sum(offsets**2, -1) / 2) @ params["greys"][:, None]
+
+    loss = functools.partial(tasks.squared_error, apply)
+    examples = jax.device_put(_photograph())
+    return Task(examples, examples, init, loss, loss, 1000, functools.partial(tasks.rows, 128))
