@@ -26,7 +26,7 @@ _SKETCH_EASING = 16  # A sketch's next looser tolerance allows four times the gr
 _ROUNDING_STEPS = 10  # How far from the minimum rounding may hold a parameter.
 _LARGEST_GAP = 2e-5  # Of the dispersion. If rounding costs more, the type cannot hold the answer.
 _GAP_EXPONENT = 0.4  # In float64 the largest gap is eps to this power, which is 5e-7.
-_CHANCE_FIT = 0.2  # Rounding errors that happen to fit the targets gain less, times 1/rows.
+_CHANCE_FIT = 0.4  # Rounding errors that happen to fit the targets gain less, times 1/rows.
 _LUCK = 1e3  # By chance, rounding seldom makes a decrement smaller by more than this factor.
 _CLEAR_FALL = 4  # A fall of this many decrements is more than the gradient's noise explains.
 

@@ -21,7 +21,7 @@ _MAX_FACTORINGS = 6  # Each resolves curvatures about eps times smaller, so few 
 _RIDGE_SHARE = 1 / 16  # A curvature is resolved once the ridge is less than this share of it.
 _DAMPING = 0.3  # At a saddle, all curvatures rise by this share of the most negative one.
 _TEST_LENGTH = 0.2  # In √dispersion: as long as can be while the loss is still quadratic.
-_UNCHANGED = 0.1  # A slope that changes by this share of what M predicts has not changed.
+_UNCHANGED = 0.2  # A slope that changes by this share of what M predicts has not changed.
 
 
 class DenseMass(NamedTuple):
@@ -33,7 +33,7 @@ class DenseMass(NamedTuple):
         diagonal: The curvature D along each coordinate.
         guessed: The coordinates that showed no curvature, whose mass is a guess.
         saddle: Whether the Hessian has a curvature below `SADDLE_CURVATURE`.
-        dropped: A direction among those that steps ignore, along which the loss must prove flat.
+        dropped: A direction that steps ignore or misjudge, along which the loss must prove flat.
     """
 
     root: Array
@@ -90,8 +90,9 @@ class DenseMass(NamedTuple):
             change = gradient_after(self.basis @ lengths) - grad
             unchanged = abs(change @ self.basis) < _UNCHANGED * lengths
             weights = xp.where(unchanged, xp.sqrt(_SYMMETRY_CURVATURE * eps * inflation), 1)
-            # The test itself can be fooled by rounding, so the flattest are checked at the end.
-            doubtful = unchanged & _hidden_by_rounding(inflation, eps)
+            # Rounding can fool this test, or hide a slope, so the flattest are checked at the end.
+            followed = suspect & ~_is_collinear(inflation, eps)  # `restrict` sees to the others.
+            doubtful = (unchanged | followed) & _hidden_by_rounding(inflation, eps)
             return mass._replace(
                 root=weights[:, None] * self.root,
                 basis=self.basis / weights,
